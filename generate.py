@@ -13,17 +13,20 @@ Sequences are packed into a prefix tree for the forward pass, and samples share 
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, field
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.cuda import CUDAGraph
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 from torch.utils.checkpoint import checkpoint
 
 _Model = Any  # a transformers causal language model
 _Attend = Callable[[int, Tensor, Tensor, Tensor], Tensor]  # (layer number, q, k, v) -> mixed values
 _BLOCK = 32  # attention widens in blocks, so that a decode step keeps its shapes for many tokens
+_side_stream = lru_cache()(torch.cuda.Stream)  # one for each GPU, to record graphs on
 
 
 # ---- The model: its own modules in our layer loop, so that attention is ours to define ----
@@ -50,6 +53,13 @@ def _rope_table(model: _Model, length: int) -> Tensor:
 def _rotate(x: Tensor, rope: Tensor) -> Tensor:
     first, second = x.chunk(2, dim=-1)
     return x * rope[0] + torch.cat([-second, first], dim=-1) * rope[1]
+
+
+def _attention(q: Tensor, k: Tensor, v: Tensor, visible: Tensor) -> Tensor:
+    """softmax(q k / sqrt(head size)) v, over the visible keys."""
+    # Any kernel but cuDNN's, which torch prefers on an H100. It is built anew for each shape, and ours keep changing.
+    with sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]):
+        return scaled_dot_product_attention(q, k, v, visible)
 
 
 def _layer(layer: Any, x: Tensor, rope: Tensor, attend: Callable[..., Tensor]) -> Tensor:
@@ -118,7 +128,7 @@ def _read(model: _Model, pack: _Pack, keep: Callable[..., None] | None = None, r
             keep(layer, k, v)
         k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], dim=1) for x in (k, v))
         q, k, v = (x.transpose(0, 1)[None] for x in (q, k, v))  # [1, heads, tokens, head size]
-        return scaled_dot_product_attention(q, k, v, visible)[0].transpose(0, 1)
+        return _attention(q, k, v, visible)[0].transpose(0, 1)
 
     return _forward(model, ids, _rope_table(model, max(pack.positions) + 1)[:, positions], attend, recompute)
 
@@ -137,6 +147,7 @@ class _Cache:
         self.kv = torch.empty(config.num_hidden_layers, 2, *shape, dtype=dtype, device=model.device)
         self.model, self.rope = model, _rope_table(model, length)
         self.width = 0  # the columns in use; past them lies uninitialised memory
+        self.recorded = (0, 0)  # the rows and the width of the CUDA graph in hand
 
     def _tensor(self, values: Sequence[Any]) -> Tensor:
         return torch.tensor(values, device=self.kv.device)
@@ -181,9 +192,21 @@ class _Cache:
             keys, values = self.kv[layer, :, : len(rows), :, : self.width]
             keys[rows, :, positions], values[rows, :, positions] = k, v
             # The query heads that share a KV head pose as several queries of it, so K and V are never copied.
-            return scaled_dot_product_attention(q.unflatten(1, (k.shape[1], -1)), keys, values, visible)
+            return _attention(q.unflatten(1, (k.shape[1], -1)), keys, values, visible)
 
         return _forward(self.model, tokens, self.rope[:, positions], attend)
+
+    def replay(self, tokens: Tensor, positions: Tensor) -> Tensor:
+        """`decode` for a GPU, which runs kernels faster than Python can launch them: record them once, then replay."""
+        # A graph has fixed shapes, so rows too come in blocks. The spare ones write to cache rows that nobody holds.
+        rows = min(-(-len(tokens) // _BLOCK) * _BLOCK, self.kv.shape[2])
+        if self.recorded != (rows, self.width):
+            self.recorded, self.inputs, self.graph = (rows, self.width), tokens.new_zeros(2, rows), CUDAGraph()
+            with torch.cuda.graph(self.graph, stream=_side_stream(tokens.device)):
+                self.hidden = self.decode(*self.inputs)
+        self.inputs[:, : len(tokens)] = torch.stack([tokens, positions])
+        self.graph.replay()
+        return self.hidden[: len(tokens)]
 
 
 # ---- Sampling ----
@@ -242,6 +265,7 @@ def generate(
     length = max((len(prompts[i]) + room[i] for i in todo), default=1)
     size = max(1, cache_tokens // (length + _BLOCK))
     cache = _Cache(model, min(size, len(todo)), length)
+    decode = cache.replay if model.device.type == "cuda" else cache.decode
 
     for start in range(0, len(todo), size):
         equal = defaultdict(list)
@@ -265,5 +289,5 @@ def generate(
             groups = [branches[branch] for branch in seated]
             positions = [len(prompts[i]) + len(samples[i].ids) - 1 for i, *_ in groups]
             cache.widen(len(groups), max(positions) + 1)
-            hidden = cache.decode(*torch.tensor([[token for _, token in seated], positions], device=model.device))
+            hidden = decode(*torch.tensor([[token for _, token in seated], positions], device=model.device))
     return samples

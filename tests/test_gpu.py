@@ -1,0 +1,57 @@
+"""The CUDA paths, against the same references as the CPU's. Without a GPU they are skipped."""
+
+import copy
+import math
+
+import pytest
+import torch
+from conftest import length_reward, metrics, quick, small_model
+from test_generate import FAMILIES, ragged, reference
+from test_training import agent_of, forked_rows, plain_update
+from transformers import AutoModelForCausalLM
+
+import msarl
+from generate import generate
+
+pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("cache_tokens", [300, 5000, 50_000])
+@pytest.mark.parametrize("bf16", [False, True])
+def test_replayed_steps_match_transformers_on_the_cpu(monkeypatch, family, cache_tokens, bf16):
+    model, prompts = small_model(family), ragged(0) * 15  # rows fork and finish across several blocks
+    on_gpu = copy.deepcopy(model).cuda()
+    monkeypatch.setattr(torch, "empty", lambda *shape, **options: torch.full(shape, math.nan, **options))
+    with torch.autocast("cuda", torch.bfloat16, enabled=bf16):
+        limits = dict(cache_tokens=cache_tokens, pack_tokens=50, vocab_size=30, max_new_tokens=70)
+        samples = generate(on_gpu, prompts, temperature=0.7, top_p=0.95, stop_ids=[0, 7], **limits)
+    monkeypatch.undo()
+    assert len({len(sample.ids) for sample in samples}) > 3
+    for prompt, sample in zip(prompts, samples):
+        expected = reference(model, prompt, sample.ids, 0.7, 30)
+        assert sample.logprobs == pytest.approx(expected, abs=0.3 if bf16 else 1e-4)
+
+
+@pytest.mark.parametrize("family, pack_tokens, recompute", [("Llama", 1, 0), ("Qwen2", 30, 1), ("Qwen3", 999, 0)])
+def test_update_equals_a_plain_loop_on_the_cpu(family, pack_tokens, recompute):
+    expected, rows = small_model(family), forked_rows(0)
+    model = copy.deepcopy(expected).cuda()
+    plain_update(expected, rows, updates=3, lr=0.1)
+    settings = quick(updates=3, temperature=0.7, pack_tokens=pack_tokens, recompute=recompute)
+    msarl._update(agent_of(model), torch.optim.SGD(model.parameters(), 0.1), rows, settings)
+    torch.testing.assert_close(model.cpu().state_dict(), expected.state_dict(), atol=1e-5, rtol=0)
+
+
+@pytest.mark.parametrize("lora", [0, 2])
+@pytest.mark.parametrize("bf16", [False, True])
+def test_a_run_trains_and_moves_between_devices(warm, tmp_path, lora, bf16):
+    for steps, device in enumerate(["cuda", "cuda", "cpu", "cuda"], 1):
+        settings = quick(**warm, lora=lora, bf16=bf16, recompute=True, questions=8, steps=steps, device=device)
+        msarl.train(settings, tmp_path, reward=length_reward)
+    rows = [row for row in metrics(tmp_path) if row["split"] == "train"]
+    assert [row["step"] for row in rows] == [1, 2, 3, 4]
+    for name, start in (("reasoner", warm["model"]), ("helper", warm["helper"])):
+        assert max(row[f"{name}_sampler_gap"] for row in rows) < (0.05 if bf16 else 1e-5)
+        before, after = (AutoModelForCausalLM.from_pretrained(path).model.layers for path in (start, tmp_path / name))
+        assert not torch.equal(before[0].mlp.up_proj.weight, after[0].mlp.up_proj.weight)
