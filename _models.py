@@ -6,6 +6,7 @@ import copy
 import math
 import os
 import string
+from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -26,8 +27,8 @@ if TYPE_CHECKING:
 GIB = 2**30
 
 
-def _toy_tokenizer() -> Any:
-    symbols = ["<|end|>", "<|go|>", "<|unknown|>", *string.printable]
+def _toy_tokenizer(more: Sequence[str] = ()) -> Any:
+    symbols = ["<|end|>", "<|go|>", "<|unknown|>", *string.printable, *more]
     characters = tokenizers.models.BPE({s: i for i, s in enumerate(symbols)}, merges=[], unk_token="<|unknown|>")
     core = tokenizers.Tokenizer(characters)
     core.decoder = tokenizers.decoders.Fuse()

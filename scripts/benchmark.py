@@ -2,8 +2,8 @@
 
     python scripts/benchmark.py [sampling] [update] [step] [scaling] [paper]      # all five by default
 
-`step` needs `pip install trl`. Each measurement is a process of its own, so that peak memory is its own too.
-With no network, `--random-weights` uses the shape of Qwen2.5-Math-1.5B and made-up prompts.
+`step` needs `pip install trl`, and `paper` a GPU. With no network, `--random-weights` uses the shape of
+Qwen2.5-Math-1.5B and made-up prompts. Each measurement is a process of its own, so that peak memory is its own too.
 """
 
 import argparse
@@ -18,6 +18,7 @@ import time
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
+from statistics import median
 from typing import Any
 
 import torch
@@ -29,7 +30,7 @@ import _lessons  # noqa: E402
 import _models  # noqa: E402
 import msarl  # noqa: E402
 from data import Problem  # noqa: E402
-from generate import generate  # noqa: E402
+from generate import _Cache, generate  # noqa: E402
 from rollout import _WITHOUT_CODE, Row, Team, _reasoner_prompt, _with_reply, rollout  # noqa: E402
 from sandbox import Sandbox  # noqa: E402
 
@@ -38,6 +39,7 @@ BF16 = _models.has_bf16(DEVICE)
 DTYPE = torch.bfloat16 if BF16 else torch.float32
 SAMPLING: dict[str, Any] = dict(temperature=0.7, top_p=0.95)
 NEW_TOKENS = 192
+TRL_ROWS = "32" if DEVICE.type == "cuda" else "4"
 Figures = dict[str, float]
 
 
@@ -47,6 +49,14 @@ def timed(work: Callable[[], Any]) -> tuple[Any, float]:
     start, result = time.perf_counter(), work()
     wait()
     return result, time.perf_counter() - start
+
+
+def typical(work: Callable[[], Any]) -> tuple[Any, float]:
+    """One timing on a CPU. On a GPU, the median of three, after a run that loads kernels and compiles."""
+    if DEVICE.type != "cuda":
+        return timed(work)
+    work()
+    return sorted((timed(work) for _ in range(3)), key=lambda pair: pair[1])[1]
 
 
 def matmul_limit() -> float:
@@ -71,9 +81,13 @@ def save_paper_shape(folder: str) -> None:
     shape = dict(hidden_size=1536, intermediate_size=8960, num_hidden_layers=28, num_attention_heads=12)
     shape |= dict(num_key_value_heads=2, vocab_size=151936, max_position_embeddings=4096, eos_token_id=0)
     config = transformers.AutoConfig.for_model("qwen2", **shape, tie_word_embeddings=True)
-    transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(folder)
-    tokenizer = _models._toy_tokenizer()
-    tokenizer.add_tokens([f"<{i}>" for i in range(151665 - len(tokenizer))])  # logits of the real width
+    torch.manual_seed(0)
+    with DEVICE:
+        model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
+    model.save_pretrained(folder)
+    # Random weights draw tokens about evenly. One in 400 is a whole program, so that they call the tool.
+    spare = range(151665 - len(_models._toy_tokenizer()))  # logits of the real width
+    tokenizer = _models._toy_tokenizer([f"<{i}>" if i % 400 else f"```python\nprint({i} ** 2)\n```" for i in spare])
     tokenizer.save_pretrained(folder)
 
 
@@ -110,10 +124,10 @@ def sampling(model_name: str, who: str) -> Figures:
         rows = rows[:, width:].tolist()
         return [row[: next((i + 1 for i, token in enumerate(row) if token in ends), tokens)] for row in rows]
 
-    work = ours if who == "ours" else theirs
-    if DEVICE.type == "cuda":
-        work(NEW_TOKENS)  # loads kernels, and lets the static cache compile
-    rows, seconds = timed(lambda: work(NEW_TOKENS))
+    if who == "eager":
+        _Cache.replay = _Cache.decode  # type: ignore[method-assign]
+    work = ours if who in ("ours", "eager") else theirs
+    rows, seconds = typical(lambda: work(NEW_TOKENS))
     tokens = sum(map(len, rows))
     flop = forward_flop(model, [prompt + row for prompt, row in zip(prompts, rows)], tokens)
     return dict(seconds=seconds, tokens=tokens, tokens_a_second=tokens / seconds, flop=flop)
@@ -126,7 +140,8 @@ def sampled_trees(team: Team, problems: list[Problem], m: int, n: int) -> list[R
         rows = [row for row in rows for _ in range(copies)]
         if tokens == 32:
             rows = [_with_reply(team.reasoner, row, f"The result is {i}") for i, row in enumerate(rows)]
-        samples = generate(team.reasoner.model, [row.ids for row in rows], max_new_tokens=tokens, **SAMPLING)
+        limits = dict(max_new_tokens=tokens, vocab_size=team.reasoner._vocab_size)
+        samples = generate(team.reasoner.model, [row.ids for row in rows], **limits | SAMPLING)
         rows = [row._sampled(sample) for row, sample in zip(rows, samples)]
     return [replace(row, advantages=[arbitrary_reward(row.ids) - 0.5] * sum(row.own)) for row in rows]
 
@@ -152,28 +167,30 @@ def update(model_name: str, who: str) -> Figures:
             msarl.grpo.clipped_loss(logprobs, logprobs, advantages, total_tokens=total)[0].backward()
         torch.nn.utils.clip_grad_norm_(agent.model.parameters(), 1.0)
         optimiser.step()
+        optimiser.zero_grad()
 
-    _, seconds = timed(lambda: msarl._update(agent, optimiser, rows, settings) if who == "ours" else padded(int(who)))
+    _, seconds = typical(lambda: msarl._update(agent, optimiser, rows, settings) if who == "ours" else padded(int(who)))
     return dict(seconds=seconds, tokens=total, flop=3 * forward_flop(agent.model, [row.ids for row in rows], total))
 
 
-def our_step(settings: msarl.Settings, team: Team, problems: list[Problem]) -> Figures:
-    optimiser = msarl._adam(team.reasoner, 1e-6)
+def our_step(settings: msarl.Settings, team: Team, problems: list[Problem], measured: Any = typical) -> Figures:
+    optimisers = {name: msarl._adam(agent, 1e-6) for name, agent in team._agents().items()}
 
-    def work() -> list[Row]:
+    def work() -> tuple[list[Row], Figures]:
+        team._seconds.clear()
         leaves = rollout(team, problems, m=settings.m, n=settings.n)
         rewarded = [replace(leaf, truncated=False) for leaf in leaves]  # the peer, too, rewards cut-off text
         msarl._score(rewarded, settings, {}, lambda leaf: arbitrary_reward(leaf.turns))
-        rows = [leaf.reasoner for leaf in rewarded]
-        assert msarl._update(team.reasoner, optimiser, rows, settings)["grad_norm"] > 0
-        return rows
+        rows = {"reasoner": [x.reasoner for x in rewarded], "helper": [row for x in rewarded for row in x.helper]}
+        with team._timing("update"):
+            for name, agent in team._agents().items():
+                assert msarl._update(agent, optimisers[name], rows[name], settings)["grad_norm"] > 0
+        return rows["reasoner"] + rows["helper"], {f"{phase}_seconds": s for phase, s in team._seconds.items()}
 
-    if DEVICE.type == "cuda":
-        work()
-    rows, seconds = timed(work)
+    (rows, phases), seconds = measured(work)
     tokens = sum(len(row.logprobs) for row in rows)
     flop = 4 * forward_flop(team.reasoner.model, [row.ids for row in rows], tokens)
-    return dict(seconds=seconds, tokens=tokens, tokens_a_second=tokens / seconds, flop=flop)
+    return dict(seconds=seconds, tokens=tokens, tokens_a_second=tokens / seconds, flop=flop) | phases
 
 
 def step(model_name: str, who: str) -> Figures:
@@ -203,14 +220,14 @@ def step(model_name: str, who: str) -> Figures:
     tokenizer, rows_a_pass = team.reasoner.tokenizer, int(who)
     tokenizer.pad_token, tokenizer.padding_side = tokenizer.pad_token or tokenizer.eos_token, "left"
     config = trl.GRPOConfig(
-        tempfile.mkdtemp(), max_steps=1 + (DEVICE.type == "cuda"), learning_rate=1e-6, beta=0.0, **SAMPLING,
+        tempfile.mkdtemp(), max_steps=4 if DEVICE.type == "cuda" else 1, learning_rate=1e-6, beta=0.0, **SAMPLING,
         num_generations=8, max_completion_length=NEW_TOKENS, per_device_train_batch_size=rows_a_pass,
         gradient_accumulation_steps=32 // rows_a_pass, gradient_checkpointing=False, optim="adamw_torch_fused",
         bf16=BF16, use_cpu=DEVICE.type == "cpu", save_strategy="no", report_to=[], disable_tqdm=True,
     )  # fmt: skip
     model, dataset = team.reasoner.model, datasets.Dataset.from_dict({"prompt": chats})
     trl.GRPOTrainer(model, reward, config, dataset, processing_class=tokenizer, callbacks=[Clock()]).train()
-    seconds, tokens = marks[-1] - marks[-2], sum(lengths)
+    seconds, tokens = median([end - start for start, end in zip(marks[::2], marks[1::2])][-3:]), sum(lengths)
     flop = 4 * forward_flop(model, sequences, tokens)
     return dict(seconds=seconds, tokens=tokens, tokens_a_second=tokens / seconds, flop=flop)
 
@@ -220,20 +237,33 @@ def scaling(model_name: str, who: str) -> Figures:
 
 
 def paper(model_name: str, who: str) -> Figures:
-    """A step with both agents loaded. Random weights write no program, so the Reasoner alone samples and learns."""
-    size = dict(m=8, n=4, turn_tokens=1024, context=4096) if DEVICE.type == "cuda" else dict(m=2, n=2, turn_tokens=24)
+    """A step of the `paper` preset, held to the memory of the smallest card on which `run.sh` would choose it."""
+    allowed = (20 if who == "lora" else 74) * _models.GIB  # a GiB less, for CUDA itself
+    torch.cuda.set_per_process_memory_fraction(min(1.0, allowed / _models.memory_of(DEVICE)))
+    size = dict(mode="msarl", m=8, n=4, turn_tokens=1024, context=4096, recompute=True)
     memory = dict(lora=16, cache_tokens=2**18) if who == "lora" else {}
-    questions = 16 if DEVICE.type == "cuda" else 2
-    return our_step(*set_up(model_name, questions, mode="msarl", recompute=True, **size, **memory))
+    settings, team, problems = set_up(model_name, 16, **size, **memory)
+    for agent in team._agents().values():
+        agent._stop_ids |= set(range(0, agent._vocab_size, 800))  # turns average 267 tokens, and 2 in 3 call
+
+    def second_step(work: Callable[[], Any]) -> tuple[Any, float]:
+        team.turn_tokens = 32  # a short first step loads kernels and allocates Adam's state
+        work()
+        team.turn_tokens = settings.turn_tokens
+        return timed(work)
+
+    return our_step(settings, team, problems, second_step)
 
 
 PARTS: dict[str, tuple[Callable[[str, str], Figures], dict[str, str]]] = {
     "sampling": (sampling, {"ours": "ours", "dynamic": "model.generate", "static": "model.generate, static cache"}),
     "update": (update, {"ours": "ours", "32": "padded, 32 rows a pass", "4": "padded, 4 rows a pass"}),
-    "step": (step, {"ours": "ours", "4": "TRL, 4 rows a pass"}),
+    "step": (step, {"ours": "ours", TRL_ROWS: f"TRL, {TRL_ROWS} rows a pass"}),
     "scaling": (scaling, {"2": "16 rollouts", "20": "160 rollouts"}),
-    "paper": (paper, {"lora": "LoRA 16"} | ({"full": "every weight"} if DEVICE.type == "cuda" else {})),
+    "paper": (paper, {"lora": "LoRA 16", "full": "every weight"} if DEVICE.type == "cuda" else {}),
 }
+if DEVICE.type == "cuda":
+    PARTS["sampling"][1]["eager"] = "ours, without the CUDA graph"
 
 
 def measure(part: str, model_name: str, who: str) -> None:
@@ -259,24 +289,24 @@ def main() -> None:
     print(f"torch {torch.__version__}, transformers {transformers.__version__}", flush=True)
     with tempfile.TemporaryDirectory() as folder:
         for part in args.parts:
-            made_up = args.random_weights or part == "paper"
+            made_up = args.random_weights or (part == "paper" and DEVICE.type == "cuda")
             if made_up and not os.listdir(folder):
                 save_paper_shape(folder)
+                torch.cuda.empty_cache()
             for who, label in PARTS[part][1].items():
-                command = [
-                    sys.executable,
-                    __file__,
-                    "--measure",
-                    part,
-                    folder if made_up else msarl.preset("smol").model,
-                ]
-                done = subprocess.run([*command, who], capture_output=True, text=True)
+                model = folder if made_up else msarl.preset("smol").model
+                command = [sys.executable, __file__, "--measure", part, model, who]
+                done = subprocess.run(command, capture_output=True, text=True)
                 if done.returncode:
                     print(f"{part}, {label}: failed with {done.returncode}: {done.stderr.strip()[-400:]}")
                     continue
                 figures = json.loads(done.stdout.splitlines()[-1])
                 figures["percent_of_limit"] = 100 * figures.pop("flop") / figures["seconds"] / limit
-                print(f"{part}, {label}:", ", ".join(f"{k} {v:.1f}" for k, v in figures.items()), flush=True)
+                print(
+                    f"{part}, {label}:",
+                    ", ".join(f"{k} {v:.3g}" if v < 100 else f"{k} {v:.0f}" for k, v in figures.items()),
+                    flush=True,
+                )
 
 
 if __name__ == "__main__":
