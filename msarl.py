@@ -93,7 +93,7 @@ _PRESETS: dict[str, dict[str, Any]] = {
         model="toy", train_data="toy_train", eval_data="toy_test",
         questions=16, m=4, n=4, temperature=1.0, top_p=1.0, turn_tokens=40, helper_tokens=20, context=256,
         steps=60, lr=4e-4, helper_lr=4e-4,
-        warm_data="toy_train", warm_steps=600, helper_warm_steps=700, warm_batch=8, warm_lr=6e-3,
+        warm_data="toy_train", warm_steps=1000, helper_warm_steps=1000, warm_batch=8, warm_lr=6e-3,
         bf16=False, cache_tokens=2**16, pack_tokens=200, recompute=False, eval_every=20, save_every=50,
     ),
 }

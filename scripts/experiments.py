@@ -27,10 +27,13 @@ import _cli  # noqa: E402
 import _lessons  # noqa: E402
 import _models  # noqa: E402
 import msarl  # noqa: E402
-from _report import answer, difference, figure, read_rows, save_trajectories  # noqa: E402
+from _report import answer, difference, figure, read_rows, save_trajectories, show  # noqa: E402
+from _runs import describe  # noqa: E402
+from generate import generate  # noqa: E402
+from rollout import _reasoner_prompt  # noqa: E402
 from sandbox import Result, Sandbox  # noqa: E402
 
-TINY = msarl.preset("tiny")
+TINY = msarl.preset("tiny", device="cpu")  # where a seed repeats bit for bit
 CHAINS = dict(train_data="toy2_train", warm_data="toy2_train", eval_data="toy2_test", max_calls=3)
 # A lone agent gets as many supervised steps as the two agents have between them.
 ALONE = dict(warm_steps=TINY.warm_steps + TINY.helper_warm_steps)
@@ -38,7 +41,7 @@ WARM_STARTS: dict[str, dict[str, Any]] = {
     "msarl": {},
     "tool": dict(mode="tool", **ALONE),
     "cot": dict(mode="cot", **ALONE),
-    "chains": dict(warm_steps=800, helper_warm_steps=800, **CHAINS),
+    "chains": dict(warm_steps=1600, **CHAINS),  # this Reasoner has more moves to learn
 }
 # Each arm: its warm start, and what it switches. `tune` checks that the shared rate suits both `tool` and `msarl`.
 ARMS: dict[str, tuple[str, dict[str, Any]]] = {
@@ -131,7 +134,7 @@ def smol(out: Path, mode: str) -> None:
 
 def pilot(out: Path) -> None:
     if not (out / "pilot/summary.json").exists():
-        subset = ["--limit", "20", "--turn-tokens", "160", "--cache-tokens", "32768"]
+        subset = ["--limit", "50", "--turn-tokens", "384", "--cache-tokens", "32768"]
         _cli.main(["pilot", "HuggingFaceTB/SmolLM2-360M-Instruct", *subset, "--out", str(out / "pilot")])
 
 
@@ -148,7 +151,7 @@ def training(folder: Path) -> list[dict[str, Any]]:
 
 def totals(folder: Path) -> dict[str, float]:
     """What RL cost, without evaluations or the warm start."""
-    rows, settings = training(folder), json.loads((folder / "run.json").read_text())["settings"]
+    rows, settings = training(folder), describe(folder)["settings"]
     return {
         "tokens": sum(row["tokens"] for row in rows) * settings["questions"] * settings["m"] * settings["n"],
         "seconds": sum(value for row in rows for key, value in row.items() if key.startswith("seconds")),
@@ -159,6 +162,17 @@ def totals(folder: Path) -> dict[str, float]:
 def average(rows: list[dict[str, Any]], key: str, level: str = "") -> float | None:
     values = [row[key] for row in rows if level in ("", row["level"])]
     return fmean(values) if values else None
+
+
+def unaided(folder: Path) -> list[dict[str, Any]]:
+    """What a toy Reasoner gets right when it is made to answer at once. OTC can drop no other calls."""
+    settings = msarl.Settings(**describe(folder)["settings"])
+    with Sandbox() as sandbox:
+        team = _models.load_team(agents_of(folder, settings), sandbox, training=False)
+    agent, problems = team.reasoner, _lessons.load(settings.eval_data)
+    prompts = [_reasoner_prompt(team, p.question).ids + agent._encode("The answer is \\boxed{") for p in problems]
+    said = [agent._decode(sample.ids) for sample in generate(agent.model, prompts, max_new_tokens=5, temperature=0)]
+    return [{"level": p.level, "correct": text == p.answer + "}."} for p, text in zip(problems, said)]
 
 
 def productivity(rows: list[dict[str, Any]]) -> float | None:
@@ -188,7 +202,6 @@ def report_tiny(out: Path, seeds: range) -> None:
         return spread([sum(s) / sum(row["calls"] for row in rows) for s, rows in zip(said, results)], 100, 1)
 
     folders = {arm: [out / f"{arm}-{seed}" for seed in seeds_of(arm, len(seeds))] for arm in ARMS}
-    folders = {arm: runs for arm, runs in folders.items() if (runs[-1] / "seconds.json").exists()}  # finished arms
     after = {arm: [evaluation(folder) for folder in runs] for arm, runs in folders.items()}
     before = {a: [evaluation(out / f"warm-{ARMS[a][0]}-{seed}") for seed in seeds_of(a, len(seeds))] for a in after}
     main, by_level = [], []
@@ -201,6 +214,10 @@ def report_tiny(out: Path, seeds: range) -> None:
     table(["arm", "before RL, %", "after, %", "calls", "productivity", "tokens, thousands", "RL seconds"], main)
     table(["arm", *(f"{key}, {level}" for key in ("calls", "%") for level in ("easy", "hard", "chain"))], by_level)
 
+    starts = {s: [unaided(out / f"warm-{s}-{seed}") for seed in seeds_of(s, len(seeds))] for s in WARM_STARTS}
+    lines = [[start, accuracy(results, "easy"), accuracy(results, "hard")] for start, results in starts.items()]
+    table(["warm start", "unaided, easy, %", "unaided, hard, %"], lines)
+
     controls = {
         "after the warm start": before["msarl"],
         "after RL": after["msarl"],
@@ -210,6 +227,9 @@ def report_tiny(out: Path, seeds: range) -> None:
     }
     lines = [[name, helper_right(r), accuracy(r), accuracy(r, "hard")] for name, r in controls.items()]
     table(["msarl", "Helper states the answer, %", "accuracy, %", "on hard problems, %"], lines)
+    for results in (before["msarl"], after["msarl"]):  # the first hard problem, on the first seed
+        row = next(row for row in results[0] if row["level"] == "hard")
+        print("\n" + show([("question", row["question"]), *row["turns"][1:]]))
     pairs = {a: [f"{average(x, 'correct'):.1%} to {average(y, 'correct'):.1%}" for x, y in zip(before[a], after[a])]
              for a in after}  # fmt: skip
     table(["arm", *(f"seed {seed}" for seed in seeds)], [[arm, *cells] for arm, cells in pairs.items()])
@@ -256,7 +276,7 @@ def report(out: Path, seeds: range) -> None:
             s: [average(evaluation(out / f"tune/{s}-{rate}"), "correct") for rate in RATES] for s in ("tool", "msarl")
         }
         table(["rate", *map(str, RATES)], [[start, *(f"{a:.1%}" for a in scores)] for start, scores in dev.items()])
-    if (out / f"more-imitation-{seeds[-1]}/seconds.json").exists():
+    if all((out / f"{arm}-{seed}/seconds.json").exists() for arm in ARMS for seed in seeds_of(arm, len(seeds))):
         report_tiny(out, seeds)
     if (out / "smol-tool/seconds.json").exists():
         report_smol(out)
