@@ -23,7 +23,7 @@ from sandbox import Sandbox, SandboxError
 _DURATION = {
     "tiny": "about 2 minutes on two cores",
     "smol": "under an hour on two cores",
-    "paper": "at a guess 6 to 12 hours on one GPU, where it has not been timed",
+    "paper": "roughly 6 hours on an H100, or 9 with LoRA, going by a step on random weights",
 }
 _SAMPLING = "seed max_calls temperature top_p turn_tokens helper_tokens context thinking timeout".split()
 _SAMPLING += ["device", "bf16", "cache_tokens", "pack_tokens"]

@@ -123,8 +123,10 @@ def check_in(run: Run, team: Team, held_out: list[Problem], trees: Callable[...,
     tqdm.write("step {step}: held-out accuracy {accuracy:.1%}, {tool_calls:.2f} tool calls".format(**run.log[-1]))
 
 
-def finish(run: Run) -> None:
+def finish(run: Run, team: Team, held_out: list[Problem], trees: Callable[..., list[Leaf]]) -> None:
     """Print the before and after, with one whole trajectory, and draw the curves."""
+    if run.log[-1]["split"] != "eval":  # --steps was lowered to the step of a checkpoint
+        check_in(run, team, held_out, trees)
     paths = [run.folder / f"eval/step_{step}.jsonl" for step in (0, run.step)]
     if all(path.exists() for path in paths):
         before, after = map(read_rows, paths)

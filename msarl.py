@@ -147,7 +147,7 @@ def train(settings: Settings, out: str | Path, *, reward: Callable[[Leaf], float
                 _report.check_in(run, team, held_out, trees)
             if run.due(settings.save_every):
                 run.save(team, optimisers)
-        _report.finish(run)
+        _report.finish(run, team, held_out, trees)
 
 
 def _tree_shape(settings: Settings) -> tuple[int, int]:

@@ -75,6 +75,18 @@ def test_a_run_killed_in_a_save_continues_bit_for_bit(warm, tmp_path):
     assert_same_run(tmp_path / "killed", tmp_path / "whole")
 
 
+def test_a_run_cut_short_at_its_checkpoint_is_still_evaluated(warm, tmp_path, monkeypatch, capsys):
+    msarl.train(quick(**warm, steps=1), tmp_path / "whole", reward=length_reward)
+    batch = msarl._batch
+    monkeypatch.setattr(msarl, "_batch", lambda *args: batch(*args) if args[-1] == 1 else sys.exit())
+    with pytest.raises(SystemExit):
+        msarl.train(quick(**warm, steps=9), tmp_path / "cut", reward=length_reward)
+    capsys.readouterr()
+    msarl.train(quick(**warm, steps=1), tmp_path / "cut", reward=length_reward)
+    assert "after 1 steps" in capsys.readouterr().out
+    assert_same_run(tmp_path / "cut", tmp_path / "whole")
+
+
 def test_a_full_disk_leaves_the_last_checkpoint_whole(tmp_path):
     msarl.train(quick(steps=1), tmp_path)
     before, limits = (tmp_path / "checkpoint.pt").read_bytes(), resource.getrlimit(resource.RLIMIT_FSIZE)
