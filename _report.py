@@ -31,8 +31,11 @@ def mean(values: Sequence[float]) -> float | None:
 
 
 def difference(values: Sequence[float]) -> tuple[float, float]:
-    """The mean of per-problem differences, and the half-width of its 95% interval."""
-    return fmean(values), 1.96 * stdev(values) / math.sqrt(len(values)) if len(values) > 1 else 1.0
+    """The mean of per-problem differences between -1 and 1, and the half-width of its 95% interval."""
+    usual = 1.96 * stdev(values) / math.sqrt(len(values)) if len(values) > 1 else 1.0
+    # Nine zeros have no spread, and prove little: one sample in 20 misses a kind of problem that is this common.
+    unseen = 1 - 0.05 ** (1 / len(values))
+    return fmean(values), max(usual, unseen)
 
 
 def figures(leaves: list[Leaf]) -> dict[str, Any]:

@@ -105,14 +105,10 @@ def tune(out: Path, start: str) -> None:
         run(out / f"tune/{start}-{rate}", replace(base, lr=rate, helper_lr=rate))
 
 
-def seeds_of(arm: str, count: int) -> range:
-    return range(min(count, 3) if arm in ("msarl-lora", "chains", "chains-otc") else count)  # side cases get three
-
-
 def tiny(out: Path, start: str, seed: int) -> None:
     base = after_warm_start(out, start, seed)
     for arm, (its_start, changes) in ARMS.items():
-        if its_start == start and seed in seeds_of(arm, seed + 1):
+        if its_start == start:
             run(out / f"{arm}-{seed}", replace(base, **changes))
     if start == "msarl":
         trained = out / f"msarl-{seed}"
@@ -134,7 +130,7 @@ def smol(out: Path, mode: str) -> None:
 
 def pilot(out: Path) -> None:
     if not (out / "pilot/summary.json").exists():
-        subset = ["--limit", "50", "--turn-tokens", "384", "--cache-tokens", "32768"]
+        subset = ["--limit", "50", "--turn-tokens", "384", "--context", "1024", "--cache-tokens", "131072"]
         _cli.main(["pilot", "HuggingFaceTB/SmolLM2-360M-Instruct", *subset, "--out", str(out / "pilot")])
 
 
@@ -201,9 +197,9 @@ def report_tiny(out: Path, seeds: range) -> None:
         said = [[dict(row["turns"]).get("helper", "").endswith(" " + row["gold"]) for row in rows] for rows in results]
         return spread([sum(s) / sum(row["calls"] for row in rows) for s, rows in zip(said, results)], 100, 1)
 
-    folders = {arm: [out / f"{arm}-{seed}" for seed in seeds_of(arm, len(seeds))] for arm in ARMS}
+    folders = {arm: [out / f"{arm}-{seed}" for seed in seeds] for arm in ARMS}
     after = {arm: [evaluation(folder) for folder in runs] for arm, runs in folders.items()}
-    before = {a: [evaluation(out / f"warm-{ARMS[a][0]}-{seed}") for seed in seeds_of(a, len(seeds))] for a in after}
+    before = {a: [evaluation(out / f"warm-{ARMS[a][0]}-{seed}") for seed in seeds] for a in after}
     main, by_level = [], []
     for arm, results in after.items():
         costs = [totals(folder) for folder in folders[arm]]
@@ -214,7 +210,7 @@ def report_tiny(out: Path, seeds: range) -> None:
     table(["arm", "before RL, %", "after, %", "calls", "productivity", "tokens, thousands", "RL seconds"], main)
     table(["arm", *(f"{key}, {level}" for key in ("calls", "%") for level in ("easy", "hard", "chain"))], by_level)
 
-    starts = {s: [unaided(out / f"warm-{s}-{seed}") for seed in seeds_of(s, len(seeds))] for s in WARM_STARTS}
+    starts = {s: [unaided(out / f"warm-{s}-{seed}") for seed in seeds] for s in WARM_STARTS}
     lines = [[start, accuracy(results, "easy"), accuracy(results, "hard")] for start, results in starts.items()]
     table(["warm start", "unaided, easy, %", "unaided, hard, %"], lines)
 
@@ -246,7 +242,7 @@ def draw(folders: dict[str, list[Path]]) -> None:
             curves = torch.tensor([[row[key] for row in training(folder)] for folder in folders[arm]])
             smooth = curves.unfold(1, 10, 1).mean(-1)  # [seeds, steps], each the mean of its last 10 steps
             steps = range(10, curves.shape[1] + 1)
-            (line,) = panel.plot(steps, smooth.mean(0), label=arm)
+            (line,) = panel.plot(steps, smooth.mean(0), "--" if arm == "flat-advantage" else "-", label=arm)
             panel.fill_between(steps, smooth.amin(0), smooth.amax(0), color=line.get_color(), alpha=0.12, linewidth=0)
     panels[1].legend(loc="center left", bbox_to_anchor=(1, 0.5), frameon=False)
     picture.savefig(ROOT / "docs/results.png")
@@ -254,7 +250,7 @@ def draw(folders: dict[str, list[Path]]) -> None:
 
 def report_smol(out: Path) -> None:
     def paired(old: list[Any], new: list[Any]) -> str:
-        gain, margin = difference([100 * (b["correct"] - a["correct"]) for a, b in zip(old, new)])
+        gain, margin = (100 * x for x in difference([b["correct"] - a["correct"] for a, b in zip(old, new)]))
         return f"{gain:+.1f} ({gain - margin:+.1f} to {gain + margin:+.1f})"
 
     before, after = (read_rows(out / f"smol-msarl/eval/step_{step}.jsonl") for step in (0, msarl.preset("smol").steps))
@@ -276,7 +272,7 @@ def report(out: Path, seeds: range) -> None:
             s: [average(evaluation(out / f"tune/{s}-{rate}"), "correct") for rate in RATES] for s in ("tool", "msarl")
         }
         table(["rate", *map(str, RATES)], [[start, *(f"{a:.1%}" for a in scores)] for start, scores in dev.items()])
-    if all((out / f"{arm}-{seed}/seconds.json").exists() for arm in ARMS for seed in seeds_of(arm, len(seeds))):
+    if all((out / f"{arm}-{seed}/seconds.json").exists() for arm in ARMS for seed in seeds):
         report_tiny(out, seeds)
     if (out / "smol-tool/seconds.json").exists():
         report_smol(out)
@@ -294,7 +290,7 @@ def main() -> None:
     args = parser.parse_args()
     jobs: dict[str, list[tuple[Any, ...]]] = {
         "tune": [(tune, args.out, start) for start in ("tool", "msarl")],
-        "tiny": [(tiny, args.out, start, seed) for start in WARM_STARTS for seed in seeds_of(start, args.seeds)],
+        "tiny": [(tiny, args.out, start, seed) for start in WARM_STARTS for seed in range(args.seeds)],
         "smol": [(smol, args.out, mode) for mode in ("msarl", "tool")],
         "pilot": [(pilot, args.out)],
         "report": [],

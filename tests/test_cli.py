@@ -131,3 +131,4 @@ def test_intervals_match_textbook_values():
     assert _evaluation.interval([1] * 50 + [0] * 50) == pytest.approx((0.4038, 0.5962), abs=1e-4)
     assert _evaluation.interval([0] * 30) == pytest.approx((0, 0.1135), abs=1e-4)
     assert _report.difference([1] * 20 + [-1] * 10 + [0] * 70) == pytest.approx((0.1, 0.1061), abs=1e-4)
+    assert _report.difference([0] * 10) == pytest.approx((0, 0.2589), abs=1e-4)  # the exact bound after 0 of 10
