@@ -21,7 +21,7 @@ from rollout import rollout
 from sandbox import Sandbox, SandboxError
 
 _DURATION = {
-    "tiny": "about 2 minutes on two cores",
+    "tiny": "2 to 3 minutes on two cores",
     "smol": "under an hour on two cores",
     "paper": "roughly 6 hours on an H100, or 9 with LoRA, going by a step on random weights",
 }
