@@ -140,7 +140,7 @@ def sampled_trees(team: Team, problems: list[Problem], m: int, n: int) -> list[R
         rows = [row for row in rows for _ in range(copies)]
         if tokens == 32:
             rows = [_with_reply(team.reasoner, row, f"The result is {i}") for i, row in enumerate(rows)]
-        limits = dict(max_new_tokens=tokens, vocab_size=team.reasoner._vocab_size)
+        limits: dict[str, Any] = dict(max_new_tokens=tokens, vocab_size=team.reasoner._vocab_size)
         samples = generate(team.reasoner.model, [row.ids for row in rows], **limits | SAMPLING)
         rows = [row._sampled(sample) for row, sample in zip(rows, samples)]
     return [replace(row, advantages=[arbitrary_reward(row.ids) - 0.5] * sum(row.own)) for row in rows]
@@ -302,11 +302,8 @@ def main() -> None:
                     continue
                 figures = json.loads(done.stdout.splitlines()[-1])
                 figures["percent_of_limit"] = 100 * figures.pop("flop") / figures["seconds"] / limit
-                print(
-                    f"{part}, {label}:",
-                    ", ".join(f"{k} {v:.3g}" if v < 100 else f"{k} {v:.0f}" for k, v in figures.items()),
-                    flush=True,
-                )
+                cells = [f"{key} {value:.{2 if value < 100 else 0}f}" for key, value in figures.items()]
+                print(f"{part}, {label}:", ", ".join(cells), flush=True)
 
 
 if __name__ == "__main__":
