@@ -152,7 +152,7 @@ def describe(name: str) -> tuple[Any, Any]:
     return config, tokenizer
 
 
-def load_team(settings: Settings, sandbox: Sandbox, training: bool = True) -> Team:
+def load_team(settings: Settings, sandbox: Sandbox | None, training: bool = True) -> Team:
     transformers.logging.disable_progress_bar()
     device = pick_device(settings.device)
     bf16 = settings.bf16 and has_bf16(device)

@@ -38,6 +38,12 @@ def difference(values: Sequence[float]) -> tuple[float, float]:
     return fmean(values), max(usual, unseen)
 
 
+def paired(before: list[dict[str, Any]], after: list[dict[str, Any]]) -> tuple[float, float, float]:
+    """The points of accuracy gained between two saved evaluations, and the ends of their 95% interval."""
+    gain, margin = (100 * x for x in difference([new["correct"] - old["correct"] for old, new in zip(before, after)]))
+    return gain, gain - margin, gain + margin
+
+
 def figures(leaves: list[Leaf]) -> dict[str, Any]:
     calls = sum(leaf.calls for leaf in leaves)
     return {
@@ -138,9 +144,8 @@ def finish(run: Run, team: Team, held_out: list[Problem], trees: Callable[..., l
         for name, rows in (("before RL", before), (f"after {run.step} steps", after)):
             accuracy, calls = (fmean(row[key] for row in rows) for key in ("correct", "calls"))
             print(f"{name:>16}: {accuracy:6.1%} of {len(rows)} held-out problems, {calls:.2f} tool calls each")
-        changes = [new["correct"] - old["correct"] for old, new in zip(before, after)]
-        gain, margin = (100 * value for value in difference(changes))
-        print(f"{'change':>16}: {gain:+.1f} points (paired 95% interval {gain - margin:+.1f} to {gain + margin:+.1f})")
+        gain, low, high = paired(before, after)
+        print(f"{'change':>16}: {gain:+.1f} points (paired 95% interval {low:+.1f} to {high:+.1f})")
     plot([run.folder], run.folder / "curves.png")
 
 

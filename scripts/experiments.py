@@ -27,7 +27,7 @@ import _cli  # noqa: E402
 import _lessons  # noqa: E402
 import _models  # noqa: E402
 import msarl  # noqa: E402
-from _report import answer, difference, figure, read_rows, save_trajectories, show  # noqa: E402
+from _report import answer, figure, paired, read_rows, save_trajectories, show  # noqa: E402
 from _runs import describe  # noqa: E402
 from generate import generate  # noqa: E402
 from rollout import _reasoner_prompt  # noqa: E402
@@ -163,12 +163,14 @@ def average(rows: list[dict[str, Any]], key: str, level: str = "") -> float | No
 def unaided(folder: Path) -> list[dict[str, Any]]:
     """What a toy Reasoner gets right when it is made to answer at once. OTC can drop no other calls."""
     settings = msarl.Settings(**describe(folder)["settings"])
-    with Sandbox() as sandbox:
-        team = _models.load_team(agents_of(folder, settings), sandbox, training=False)
+    team = _models.load_team(agents_of(folder, settings), None, training=False)
     agent, problems = team.reasoner, _lessons.load(settings.eval_data)
-    prompts = [_reasoner_prompt(team, p.question).ids + agent._encode("The answer is \\boxed{") for p in problems]
+    opening = _lessons._boxed("").removesuffix("}.")
+    prompts = [_reasoner_prompt(team, p.question).ids + agent._encode(opening) for p in problems]
     said = [agent._decode(sample.ids) for sample in generate(agent.model, prompts, max_new_tokens=5, temperature=0)]
-    return [{"level": p.level, "correct": text == p.answer + "}."} for p, text in zip(problems, said)]
+    return [
+        {"level": p.level, "correct": opening + text == _lessons._boxed(p.answer)} for p, text in zip(problems, said)
+    ]
 
 
 def productivity(rows: list[dict[str, Any]]) -> float | None:
@@ -199,7 +201,8 @@ def report_tiny(out: Path, seeds: range) -> None:
 
     folders = {arm: [out / f"{arm}-{seed}" for seed in seeds] for arm in ARMS}
     after = {arm: [evaluation(folder) for folder in runs] for arm, runs in folders.items()}
-    before = {a: [evaluation(out / f"warm-{ARMS[a][0]}-{seed}") for seed in seeds] for a in after}
+    warm = {start: [evaluation(out / f"warm-{start}-{seed}") for seed in seeds] for start in WARM_STARTS}
+    before = {arm: warm[start] for arm, (start, _) in ARMS.items()}
     main, by_level = [], []
     for arm, results in after.items():
         costs = [totals(folder) for folder in folders[arm]]
@@ -249,9 +252,8 @@ def draw(folders: dict[str, list[Path]]) -> None:
 
 
 def report_smol(out: Path) -> None:
-    def paired(old: list[Any], new: list[Any]) -> str:
-        gain, margin = (100 * x for x in difference([b["correct"] - a["correct"] for a, b in zip(old, new)]))
-        return f"{gain:+.1f} ({gain - margin:+.1f} to {gain + margin:+.1f})"
+    def gain(old: list[Any], new: list[Any]) -> str:
+        return "{:+.1f} ({:+.1f} to {:+.1f})".format(*paired(old, new))
 
     before, after = (read_rows(out / f"smol-msarl/eval/step_{step}.jsonl") for step in (0, msarl.preset("smol").steps))
     final = {"msarl": after, "tool": evaluation(out / "smol-tool")}
@@ -262,8 +264,8 @@ def report_smol(out: Path) -> None:
         lines[-1] += [f"{cost['tokens'] / 1e3:.0f}", f"{cost['seconds'] / 60:.0f}"]
         lines[-1] += [f"{cost['waiting'] / cost['seconds']:.1%}"]
     table(["arm", "accuracy", "calls", "tokens, thousands", "RL minutes", "waiting on sandbox and grader"], lines)
-    print(f"\nmsarl before RL: {average(before, 'correct'):.1%}; gain {paired(before, final['msarl'])}")
-    print(f"msarl - tool: {paired(final['tool'], final['msarl'])}")
+    print(f"\nmsarl before RL: {average(before, 'correct'):.1%}; gain {gain(before, final['msarl'])}")
+    print(f"msarl - tool: {gain(final['tool'], final['msarl'])}")
 
 
 def report(out: Path, seeds: range) -> None:
