@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 from _lessons import TOY_PHRASES
-from generate import _check_supported
+from generate import check_supported
 from rollout import Agent, Team
 from sandbox import Sandbox
 
@@ -143,7 +143,7 @@ def describe(name: str) -> tuple[Any, Any]:
         return _toy_config(), _toy_tokenizer()
     try:
         config = AutoConfig.from_pretrained(name, trust_remote_code=False)
-        _check_supported(config)
+        check_supported(config)
         tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
     except (OSError, ValueError) as error:
         raise ValueError(f"cannot load the model {name}: {str(error).strip().splitlines()[0]}") from error

@@ -23,6 +23,8 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 from torch.utils.checkpoint import checkpoint
 
+__all__ = ["Sample", "generate"]
+
 _Model = Any  # a transformers causal language model
 _Attend = Callable[[int, Tensor, Tensor, Tensor], Tensor]  # (layer number, q, k, v) -> mixed values
 _BLOCK = 32  # attention widens in blocks, so that a decode step keeps its shapes for many tokens
@@ -32,7 +34,7 @@ _side_stream = lru_cache()(torch.cuda.Stream)  # one for each GPU, to record gra
 # ---- The model: its own modules in our layer loop, so that attention is ours to define ----
 
 
-def _check_supported(config: Any) -> None:
+def check_supported(config: Any) -> None:
     """Raise ValueError for a model that this file would compute wrongly."""
     if config.model_type not in ("llama", "qwen2", "qwen3"):
         raise ValueError(f"model type {config.model_type!r} is not supported: use a Llama, Qwen2 or Qwen3 model")
@@ -86,7 +88,7 @@ def _forward(model: _Model, ids: Tensor, rope: Tensor, attend: _Attend, recomput
 
 
 @dataclass
-class _Pack:
+class Pack:
     """[7, 8, 1] and [7, 8, 2] are stored as ids [7, 8, 1, 2], with the paths [0, 1, 2] and [0, 1, 3]."""
 
     ids: list[int] = field(default_factory=list)
@@ -94,9 +96,9 @@ class _Pack:
     paths: dict[int, list[int]] = field(default_factory=dict)  # sequence number -> where its tokens are in `ids`
 
 
-def _pack(sequences: Sequence[list[int]], budget: int) -> list[_Pack]:
+def make_packs(sequences: Sequence[list[int]], budget: int) -> list[Pack]:
     """Split sequences into prefix trees of at most `budget` tokens. A longer sequence gets a tree to itself."""
-    packs: list[_Pack] = []
+    packs: list[Pack] = []
     previous: list[int] = []
     path: list[int] = []
     # Once sorted, a sequence shares the most with the one just before it.
@@ -104,7 +106,7 @@ def _pack(sequences: Sequence[list[int]], budget: int) -> list[_Pack]:
         shared = next((i for i, (a, b) in enumerate(zip(previous, sequence)) if a != b), len(previous))
         new = len(sequence) - shared
         if not packs or (new and len(packs[-1].ids) + new > budget):
-            packs.append(_Pack())
+            packs.append(Pack())
             shared, new = 0, len(sequence)
         pack = packs[-1]
         path = path[:shared] + list(range(len(pack.ids), len(pack.ids) + new))
@@ -114,7 +116,7 @@ def _pack(sequences: Sequence[list[int]], budget: int) -> list[_Pack]:
     return packs
 
 
-def _read(model: _Model, pack: _Pack, keep: Callable[..., None] | None = None, recompute: bool = False) -> Tensor:
+def read_pack(model: _Model, pack: Pack, keep: Callable[..., None] | None = None, recompute: bool = False) -> Tensor:
     """Hidden states [tokens, hidden] of a pack. `keep` is handed each layer's keys and values."""
     # The tree is stored depth first, so token j is seen by one unbroken run: itself up to its last descendant.
     last = {node: path[-1] for path in pack.paths.values() for node in path}
@@ -162,10 +164,10 @@ class _Cache:
         self.width = 0  # an earlier wave may have used fewer rows
         self.widen(len(prompts), max(map(len, prompts)))
         last = {}
-        for pack in _pack(prompts, pack_tokens):
+        for pack in make_packs(prompts, pack_tokens):
             places = [(row, column, node) for row, path in pack.paths.items() for column, node in enumerate(path)]
             rows, columns, nodes = self._tensor(places).T
-            hidden = _read(self.model, pack, keep=partial(self._store, rows, columns, nodes))
+            hidden = read_pack(self.model, pack, keep=partial(self._store, rows, columns, nodes))
             last.update({row: hidden[path[-1]].clone() for row, path in pack.paths.items()})
         return torch.stack([last[row] for row in range(len(prompts))])
 
@@ -256,7 +258,7 @@ def generate(
     pack_tokens: int = 512,  # prompts are read this many tokens at a time
 ) -> list[Sample]:
     """One sample for each prompt, drawn with torch's global random generator."""
-    _check_supported(model.config)
+    check_supported(model.config)
     if temperature < 0 or not 0 < top_p <= 1 or not all(map(len, prompts)):
         raise ValueError("generate needs temperature >= 0, 0 < top_p <= 1 and at least one token in every prompt")
     samples = [Sample() for _ in prompts]

@@ -22,7 +22,7 @@ import _report
 import _runs
 import grpo
 from data import Problem
-from generate import _Pack, _pack, _read
+from generate import Pack, make_packs, read_pack
 from rollout import Agent, Leaf, Row, Team, rollout
 from sandbox import Sandbox
 
@@ -194,7 +194,7 @@ def _update(agent: Agent, optimiser: torch.optim.Optimizer, rows: list[Row], set
     total_tokens = sum(len(row.advantages) for row in rows)
     rows = [row for row in rows if any(row.advantages)]  # the others count in the divisor, but have no gradient
     # Tokens that rows share are computed once. Given tokens after a row's last own one predict nothing.
-    packs = _pack([row.ids[: len(row.own) - row.own[::-1].index(True)] for row in rows], settings.pack_tokens)
+    packs = make_packs([row.ids[: len(row.own) - row.own[::-1].index(True)] for row in rows], settings.pack_tokens)
     old_logprobs: dict[int, torch.Tensor] = {}
     health = torch.zeros(3, device=agent.model.device)
     grad_norm, skipped = 0.0, 0
@@ -224,7 +224,7 @@ def _update(agent: Agent, optimiser: torch.optim.Optimizer, rows: list[Row], set
     )
 
 
-def _logprobs(agent: Agent, pack: _Pack, rows: list[Row], settings: Settings) -> torch.Tensor:
+def _logprobs(agent: Agent, pack: Pack, rows: list[Row], settings: Settings) -> torch.Tensor:
     """The log-prob of each own token of the pack's rows, row after row, as if no row shared anything."""
     # A token is predicted from the state of the token before it on its path.
     pairs = [(path[t - 1], path[t]) for i, path in pack.paths.items() for t in range(len(path)) if rows[i].own[t]]
@@ -232,7 +232,7 @@ def _logprobs(agent: Agent, pack: _Pack, rows: list[Row], settings: Settings) ->
     device = agent.model.device
     states, targets = torch.tensor([(before, pack.ids[node]) for before, node in distinct], device=device).T
     with agent._autocast():
-        hidden = _read(agent.model, pack, recompute=settings.recompute).index_select(0, states)
+        hidden = read_pack(agent.model, pack, recompute=settings.recompute).index_select(0, states)
         logprobs = grpo.token_logprobs(
             agent.model.lm_head, hidden, targets, temperature=settings.temperature, vocab_size=agent._vocab_size
         )

@@ -7,7 +7,7 @@ import torch
 from conftest import small_model
 
 import generate as module
-from generate import _Cache, _draw, _pack, _read, generate
+from generate import _Cache, _draw, make_packs, read_pack, generate
 
 FAMILIES = ["Llama", "Qwen2", "Qwen3"]
 
@@ -85,11 +85,11 @@ def test_uninitialised_cache_memory_is_never_read(monkeypatch):
 def test_packed_sequences_equal_their_solo_runs(seed):
     model, sequences = small_model("Qwen3"), ragged(seed, 10)
     sequences += [sequences[0], sequences[1][:1], sequences[2] + [5]]
-    packs = _pack(sequences, 60)
+    packs = make_packs(sequences, 60)
     assert sorted(i for pack in packs for i in pack.paths) == list(range(len(sequences)))
     for pack in packs:
         assert len(pack.ids) <= 60
-        hidden = _read(model, pack)
+        hidden = read_pack(model, pack)
         for i, path in pack.paths.items():
             solo = model.model(torch.tensor([sequences[i]])).last_hidden_state[0]
             torch.testing.assert_close(hidden[path], solo, atol=1e-4, rtol=0)
