@@ -3,151 +3,66 @@
     python msarl.py train --preset tiny --out runs/tiny        # or, from Python:
     train(preset("tiny", steps=20), "runs/tiny")
 
-Read `train` first, then `_score` and `_update`. Every baseline is this loop with one thing switched off.
+Read `train` first, then `score` and `update`. Every baseline is this loop with one thing switched off.
 The modules whose names start with an underscore do the side jobs; the method does not depend on how.
 """
 
 import random
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from itertools import count, islice
 from pathlib import Path
-from typing import Annotated, Any, Literal
 
 import torch
 
-import _lessons
-import _models
-import _report
-import _runs
 import grpo
 from data import Problem
 from generate import Pack, make_packs, read_pack
+from msarl_kit import cli, lessons, models, report, runs
+from msarl_kit.settings import Settings, preset
 from rollout import Agent, Leaf, Row, Team, rollout
 from sandbox import Sandbox
 
-
-@dataclass(frozen=True, kw_only=True)
-class Settings:
-    """Each field is also a flag. The defaults are the `paper` preset."""
-
-    # Who learns, and from what
-    model: Annotated[str, "the Reasoner: a Hub name, a folder, or 'toy'"] = "Qwen/Qwen2.5-Math-1.5B-Instruct"
-    helper: Annotated[str, "the Helper's model, if it is another"] = ""
-    mode: Annotated[Literal["msarl", "tool", "cot"], "two agents; one that reads raw output; no tool"] = "msarl"
-    train_data: Annotated[str, "a data set's name, or a problem file"] = "math_train"
-    eval_data: Annotated[str, "held-out problems, answered greedily"] = "math500"
-    eval_size: Annotated[int, "evaluate on a fixed sample of at most this many"] = 1000
-    seed: Annotated[int, "of the weights, the data order and the sampling"] = 0
-    # The tree
-    questions: Annotated[int, "questions a step"] = 16
-    m: Annotated[int, "trajectories a question"] = 8
-    n: Annotated[int, "interpretations of a trajectory's first output"] = 4
-    max_calls: Annotated[int, "C, the cap on a trajectory's tool calls"] = 1
-    temperature: Annotated[float, "of both the sampler and the loss"] = 0.7
-    top_p: Annotated[float, "shapes what is drawn, but not the log-probs"] = 0.95
-    turn_tokens: Annotated[int, "longest Reasoner turn"] = 1024
-    helper_tokens: Annotated[int, "longest interpretation"] = 96
-    context: Annotated[int, "longest row: prompt, own and given tokens"] = 4096
-    thinking: Annotated[bool, "turn on Qwen3's thinking"] = False
-    timeout: Annotated[float, "seconds a program may run"] = 2.0
-    # Rewards and advantages
-    otc: Annotated[Literal["off", "group", "cosine"], "scale the reward down for needless calls"] = "off"
-    otc_c: Annotated[float, "OTC's c: the larger, the cheaper a call"] = 3.0
-    freeze_helper: Annotated[bool, "the Helper takes no RL step"] = False
-    flat_advantage: Annotated[bool, "judge the Helper among all m * n leaves, not its n siblings"] = False
-    # The update
-    steps: Annotated[int, "RL steps"] = 200
-    lr: Annotated[float, "the Reasoner's learning rate"] = 1e-6
-    helper_lr: Annotated[float, "the Helper's learning rate"] = 1e-6
-    clip: Annotated[float, "how far the ratio may go from 1"] = 0.2
-    updates: Annotated[int, "optimiser steps on each batch; the clip acts from the second"] = 1
-    lora: Annotated[int, "train adapters of this rank on a frozen base; 0 trains every weight"] = 0
-    # The supervised warm start
-    warm_data: Annotated[str, "problems with worked steps; without them, the Helper restates real outputs"] = ""
-    warm_steps: Annotated[int, "the Reasoner's supervised steps"] = 0
-    helper_warm_steps: Annotated[int, "the Helper's supervised steps"] = 30
-    warm_batch: Annotated[int, "examples a supervised step"] = 16
-    warm_lr: Annotated[float, "peak supervised learning rate"] = 1e-5
-    # The machine
-    device: Annotated[str, "cpu, cuda, or auto"] = "auto"
-    bf16: Annotated[bool, "compute in bfloat16 if the hardware has it"] = True
-    cache_tokens: Annotated[int, "KV cache size: generation goes in waves under it"] = 2**19
-    pack_tokens: Annotated[int, "tokens a forward pass: the update goes in micro-batches under it"] = 4096
-    recompute: Annotated[bool, "save memory by recomputing each layer in the backward pass"] = True
-    eval_every: Annotated[int, "steps between evaluations; 0 for the first and last only"] = 50
-    save_every: Annotated[int, "steps between checkpoints; 0 for the first and last only"] = 20
-
-
-# fmt: off
-_PRESETS: dict[str, dict[str, Any]] = {
-    "paper": {},
-    "smol": dict(
-        model="HuggingFaceTB/SmolLM2-135M-Instruct", train_data="svamp_train", eval_data="svamp_test",
-        questions=8, m=8, n=2, temperature=1.0, top_p=1.0, turn_tokens=64, helper_tokens=24, context=512,
-        steps=20, lr=3e-5, helper_lr=3e-5,
-        warm_data="gsm8k_train", warm_steps=40, helper_warm_steps=10, warm_batch=8, warm_lr=2e-4,
-        cache_tokens=2**15, pack_tokens=512, recompute=False, eval_every=0, save_every=10,
-    ),
-    "tiny": dict(
-        model="toy", train_data="toy_train", eval_data="toy_test",
-        questions=16, m=4, n=4, temperature=1.0, top_p=1.0, turn_tokens=40, helper_tokens=20, context=256,
-        steps=60, lr=4e-4, helper_lr=4e-4,
-        warm_data="toy_train", warm_steps=1000, helper_warm_steps=1000, warm_batch=8, warm_lr=6e-3,
-        bf16=False, cache_tokens=2**16, pack_tokens=200, recompute=False, eval_every=20, save_every=50,
-    ),
-}
-# fmt: on
-
-
-def preset(name: str, **changes: Any) -> Settings:
-    """The settings of `tiny`, `smol` or `paper`, with some fields changed."""
-    if name not in _PRESETS:
-        raise ValueError(f"unknown preset {name!r}: choose from {', '.join(_PRESETS)}")
-    settings = Settings(**_PRESETS[name])
-    if changes.get("lora"):  # adapters start at zero, and need a larger rate
-        rates = {key: getattr(settings, key) for key in ("lr", "helper_lr", "warm_lr")}
-        changes = {key: max(rate, min(20 * rate, 1e-3)) for key, rate in rates.items()} | changes
-    return replace(settings, **changes)
+__all__ = ["Settings", "preset", "score", "train", "update"]
 
 
 def train(settings: Settings, out: str | Path, *, reward: Callable[[Leaf], float] | None = None) -> None:
     """Train into the folder `out`, or continue the run that is there. `reward` replaces the 0/1 for a right answer."""
-    with _runs.Run(out, settings, reward) as run, Sandbox(timeout=settings.timeout) as sandbox:
-        problems, held_out = _lessons.problems(settings)
-        team = _models.load_team(settings, sandbox)
-        problems = _lessons.that_fit(team, problems)
+    with runs.Run(out, settings, reward) as run, Sandbox(timeout=settings.timeout) as sandbox:
+        problems, held_out = lessons.problems(settings)
+        team = models.load_team(settings, sandbox)
+        problems = lessons.that_fit(team, problems)
         rates = {"reasoner": settings.lr, "helper": settings.helper_lr}
-        optimisers = {name: _adam(agent, rates[name]) for name, agent in team._agents().items()}
+        optimisers = {name: _adam(agent, rates[name]) for name, agent in team.agents().items()}
 
         def trees(batch: list[Problem], fewest_calls: dict[str, int]) -> list[Leaf]:
             m, n = _tree_shape(settings)
             leaves = rollout(team, batch, m=m, n=n)
-            _score(leaves, settings, fewest_calls, reward)
+            score(leaves, settings, fewest_calls, reward)
             return leaves
 
         if not run.restore(team, optimisers, problems + held_out):
             _warm_start(team, settings, problems)
-            _report.check_in(run, team, held_out, trees)
+            report.check_in(run, team, held_out, trees)
             run.save(team, optimisers)
 
         for step in run.steps():
-            torch.manual_seed(_runs.seed(settings.seed, step))  # so a resumed run draws the same tokens
+            torch.manual_seed(runs.seed(settings.seed, step))  # so a resumed run draws the same tokens
             leaves = trees(_batch(problems, settings, step), run.fewest_calls)
 
-            with team._timing("update"):
+            with team.timing("update"):
                 rows = [leaf.reasoner for leaf in leaves]
-                health = {"reasoner": _update(team.reasoner, optimisers["reasoner"], rows, settings)}
+                health = {"reasoner": update(team.reasoner, optimisers["reasoner"], rows, settings)}
                 if team.helper and not settings.freeze_helper:
                     rows = [row for leaf in leaves for row in leaf.helper]
-                    health["helper"] = _update(team.helper, optimisers["helper"], rows, settings)
+                    health["helper"] = update(team.helper, optimisers["helper"], rows, settings)
 
-            _report.log_step(run, team, leaves, health, *_tree_shape(settings))
+            report.log_step(run, team, leaves, health, *_tree_shape(settings))
             if run.due(settings.eval_every):
-                _report.check_in(run, team, held_out, trees)
+                report.check_in(run, team, held_out, trees)
             if run.due(settings.save_every):
                 run.save(team, optimisers)
-        _report.finish(run, team, held_out, trees)
+        report.finish(run, team, held_out, trees)
 
 
 def _tree_shape(settings: Settings) -> tuple[int, int]:
@@ -162,7 +77,7 @@ def _batch(problems: list[Problem], settings: Settings, step: int) -> list[Probl
     return list(islice((problem for epoch in epochs for problem in epoch), start, start + settings.questions))
 
 
-def _score(
+def score(
     leaves: list[Leaf], settings: Settings, fewest_calls: dict[str, int], reward: Callable[[Leaf], float] | None
 ) -> None:
     """Give every leaf its reward, and every sampled token its advantage."""
@@ -189,7 +104,7 @@ def _score(
         leaf.helper = tuple(replace(row, advantages=[interpretation] * sum(row.own)) for row in leaf.helper)
 
 
-def _update(agent: Agent, optimiser: torch.optim.Optimizer, rows: list[Row], settings: Settings) -> dict[str, float]:
+def update(agent: Agent, optimiser: torch.optim.Optimizer, rows: list[Row], settings: Settings) -> dict[str, float]:
     """Clipped policy-gradient steps on one agent's own tokens, one row a leaf. Returns health figures."""
     total_tokens = sum(len(row.advantages) for row in rows)
     rows = [row for row in rows if any(row.advantages)]  # the others count in the divisor, but have no gradient
@@ -231,10 +146,10 @@ def _logprobs(agent: Agent, pack: Pack, rows: list[Row], settings: Settings) -> 
     distinct = {pair: place for place, pair in enumerate(dict.fromkeys(pairs))}  # each is scored once
     device = agent.model.device
     states, targets = torch.tensor([(before, pack.ids[node]) for before, node in distinct], device=device).T
-    with agent._autocast():
+    with agent.autocast():
         hidden = read_pack(agent.model, pack, recompute=settings.recompute).index_select(0, states)
         logprobs = grpo.token_logprobs(
-            agent.model.lm_head, hidden, targets, temperature=settings.temperature, vocab_size=agent._vocab_size
+            agent.model.lm_head, hidden, targets, temperature=settings.temperature, vocab_size=agent.vocab_size
         )
     # A shared token is repeated here, so it weighs as many leaves as lie below it.
     # (index_select, because the backward pass of x[index] adds in no fixed order, and a resumed run would drift.)
@@ -244,16 +159,16 @@ def _logprobs(agent: Agent, pack: Pack, rows: list[Row], settings: Settings) -> 
 def _warm_start(team: Team, settings: Settings, problems: list[Problem]) -> None:
     """Imitation is the same update with an advantage of 1 on every token: its gradient is cross-entropy's."""
     imitation = replace(settings, temperature=1.0, updates=1)
-    for name, agent in team._agents().items():
-        torch.manual_seed(_runs.seed(settings.seed, name))
+    for name, agent in team.agents().items():
+        torch.manual_seed(runs.seed(settings.seed, name))
         steps = settings.warm_steps if name == "reasoner" else settings.helper_warm_steps
-        examples = _lessons.examples(team, agent, settings, problems)
+        examples = lessons.examples(team, agent, settings, problems)
         optimiser = _adam(agent, settings.warm_lr)
-        for step in _runs.progress(range(steps), f"warm start, {name}", disable=not steps):
+        for step in runs.progress(range(steps), f"warm start, {name}", disable=not steps):
             rise, fall = (step + 1) / (0.05 * steps), (steps - step) / (0.5 * steps)
             optimiser.param_groups[0]["lr"] = settings.warm_lr * min(rise, 1, fall)
             rows = [replace(row, advantages=[1.0] * sum(row.own)) for row in islice(examples, settings.warm_batch)]
-            _update(agent, optimiser, rows, imitation)
+            update(agent, optimiser, rows, imitation)
 
 
 def _adam(agent: Agent, lr: float) -> torch.optim.Optimizer:
@@ -261,7 +176,9 @@ def _adam(agent: Agent, lr: float) -> torch.optim.Optimizer:
     return torch.optim.AdamW(weights, lr=lr, betas=(0.9, 0.99), weight_decay=0.0, fused=True)
 
 
-if __name__ == "__main__":
-    from _cli import main
+def main() -> None:
+    cli.main(train)
 
+
+if __name__ == "__main__":
     main()

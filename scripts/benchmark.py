@@ -26,16 +26,18 @@ import transformers
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
 
-import _lessons  # noqa: E402
-import _models  # noqa: E402
 import msarl  # noqa: E402
 from data import Problem  # noqa: E402
 from generate import _Cache, generate  # noqa: E402
-from rollout import _WITHOUT_CODE, Row, Team, _reasoner_prompt, _with_reply, rollout  # noqa: E402
+from msarl_kit import (
+    lessons,  # noqa: E402
+    models,  # noqa: E402
+)
+from rollout import _WITHOUT_CODE, Row, Team, reasoner_prompt, rollout, with_reply  # noqa: E402
 from sandbox import Sandbox  # noqa: E402
 
-DEVICE = _models.pick_device("auto")
-BF16 = _models.has_bf16(DEVICE)
+DEVICE = models.pick_device("auto")
+BF16 = models.has_bf16(DEVICE)
 DTYPE = torch.bfloat16 if BF16 else torch.float32
 SAMPLING: dict[str, Any] = dict(temperature=0.7, top_p=0.95)
 NEW_TOKENS = 192
@@ -86,8 +88,8 @@ def save_paper_shape(folder: str) -> None:
         model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
     model.save_pretrained(folder)
     # Random weights draw tokens about evenly. One in 400 is a whole program, so that they call the tool.
-    spare = range(151665 - len(_models._toy_tokenizer()))  # logits of the real width
-    tokenizer = _models._toy_tokenizer([f"<{i}>" if i % 400 else f"```python\nprint({i} ** 2)\n```" for i in spare])
+    spare = range(151665 - len(models._toy_tokenizer()))  # logits of the real width
+    tokenizer = models._toy_tokenizer([f"<{i}>" if i % 400 else f"```python\nprint({i} ** 2)\n```" for i in spare])
     tokenizer.save_pretrained(folder)
 
 
@@ -98,8 +100,8 @@ def set_up(model: str, questions: int, **changes: Any) -> tuple[msarl.Settings, 
     if Path(model).is_dir():
         problems = [Problem("".join(random.Random(i).choices("abc 12", k=60 + i)), "0") for i in range(questions)]
     else:
-        problems = _lessons.load("gsm8k_test")[:questions]
-    return settings, _models.load_team(settings, Sandbox()), problems
+        problems = lessons.load("gsm8k_test")[:questions]
+    return settings, models.load_team(settings, Sandbox()), problems
 
 
 def arbitrary_reward(text: object) -> float:
@@ -110,7 +112,7 @@ def arbitrary_reward(text: object) -> float:
 def sampling(model_name: str, who: str) -> Figures:
     _, team, problems = set_up(model_name, 8)
     agent, model = team.reasoner, team.reasoner.model.to(DTYPE)
-    prompts = [_reasoner_prompt(team, problem.question).ids for problem in problems for _ in range(8)]
+    prompts = [reasoner_prompt(team, problem.question).ids for problem in problems for _ in range(8)]
     ends, width = sorted(agent._stop_ids), max(map(len, prompts))
 
     def ours(tokens: int) -> list[list[int]]:
@@ -135,14 +137,14 @@ def sampling(model_name: str, who: str) -> Figures:
 
 def sampled_trees(team: Team, problems: list[Problem], m: int, n: int) -> list[Row]:
     """Trees of the model's own text, forked after 64 tokens as if at a call. Every token has an advantage."""
-    rows = [_reasoner_prompt(team, problem.question) for problem in problems]
+    rows = [reasoner_prompt(team, problem.question) for problem in problems]
     for copies, tokens in ((m, 64), (n, 32)):
         rows = [row for row in rows for _ in range(copies)]
         if tokens == 32:
-            rows = [_with_reply(team.reasoner, row, f"The result is {i}") for i, row in enumerate(rows)]
-        limits: dict[str, Any] = dict(max_new_tokens=tokens, vocab_size=team.reasoner._vocab_size)
+            rows = [with_reply(team.reasoner, row, f"The result is {i}") for i, row in enumerate(rows)]
+        limits: dict[str, Any] = dict(max_new_tokens=tokens, vocab_size=team.reasoner.vocab_size)
         samples = generate(team.reasoner.model, [row.ids for row in rows], **limits | SAMPLING)
-        rows = [row._sampled(sample) for row, sample in zip(rows, samples)]
+        rows = [row.sampled(sample) for row, sample in zip(rows, samples)]
     return [replace(row, advantages=[arbitrary_reward(row.ids) - 0.5] * sum(row.own)) for row in rows]
 
 
@@ -160,7 +162,7 @@ def update(model_name: str, who: str) -> Figures:
             width = max(len(row.ids) for row in batch)
             ids = torch.tensor([row.ids + [0] * (width - len(row.ids)) for row in batch], device=DEVICE)
             own = torch.tensor([row.own + [False] * (width - len(row.own)) for row in batch], device=DEVICE)
-            with agent._autocast():  # padding is on the right, so plain causal attention needs no mask
+            with agent.autocast():  # padding is on the right, so plain causal attention needs no mask
                 logits = agent.model(ids, use_cache=False).logits[:, :-1].float() / settings.temperature
             logprobs = logits.log_softmax(-1).gather(2, ids[:, 1:, None])[..., 0][own[:, 1:]]
             advantages = logprobs.new_tensor([a for row in batch for a in row.advantages])
@@ -169,23 +171,23 @@ def update(model_name: str, who: str) -> Figures:
         optimiser.step()
         optimiser.zero_grad()
 
-    _, seconds = typical(lambda: msarl._update(agent, optimiser, rows, settings) if who == "ours" else padded(int(who)))
+    _, seconds = typical(lambda: msarl.update(agent, optimiser, rows, settings) if who == "ours" else padded(int(who)))
     return dict(seconds=seconds, tokens=total, flop=3 * forward_flop(agent.model, [row.ids for row in rows], total))
 
 
 def our_step(settings: msarl.Settings, team: Team, problems: list[Problem], measured: Any = typical) -> Figures:
-    optimisers = {name: msarl._adam(agent, 1e-6) for name, agent in team._agents().items()}
+    optimisers = {name: msarl._adam(agent, 1e-6) for name, agent in team.agents().items()}
 
     def work() -> tuple[list[Row], Figures]:
-        team._seconds.clear()
+        team.seconds.clear()
         leaves = rollout(team, problems, m=settings.m, n=settings.n)
         rewarded = [replace(leaf, truncated=False) for leaf in leaves]  # the peer, too, rewards cut-off text
-        msarl._score(rewarded, settings, {}, lambda leaf: arbitrary_reward(leaf.turns))
+        msarl.score(rewarded, settings, {}, lambda leaf: arbitrary_reward(leaf.turns))
         rows = {"reasoner": [x.reasoner for x in rewarded], "helper": [row for x in rewarded for row in x.helper]}
-        with team._timing("update"):
-            for name, agent in team._agents().items():
-                assert msarl._update(agent, optimisers[name], rows[name], settings)["grad_norm"] > 0
-        return rows["reasoner"] + rows["helper"], {f"{phase}_seconds": s for phase, s in team._seconds.items()}
+        with team.timing("update"):
+            for name, agent in team.agents().items():
+                assert msarl.update(agent, optimisers[name], rows[name], settings)["grad_norm"] > 0
+        return rows["reasoner"] + rows["helper"], {f"{phase}seconds": s for phase, s in team.seconds.items()}
 
     (rows, phases), seconds = measured(work)
     tokens = sum(len(row.logprobs) for row in rows)
@@ -205,7 +207,7 @@ def step(model_name: str, who: str) -> Figures:
     lengths: list[int] = []
 
     def reward(prompts: list[Any], completion_ids: list[list[int]], **_: Any) -> list[float]:
-        starts = [_reasoner_prompt(team, chat[1]["content"]).ids for chat in prompts]
+        starts = [reasoner_prompt(team, chat[1]["content"]).ids for chat in prompts]
         sequences[:], lengths[:] = [a + b for a, b in zip(starts, completion_ids)], map(len, completion_ids)
         return [arbitrary_reward(ids) for ids in completion_ids]
 
@@ -238,13 +240,13 @@ def scaling(model_name: str, who: str) -> Figures:
 
 def paper(model_name: str, who: str) -> Figures:
     """A step of the `paper` preset, held to the memory of the smallest card on which `run.sh` would choose it."""
-    allowed = (20 if who == "lora" else 74) * _models.GIB  # a GiB less, for CUDA itself
-    torch.cuda.set_per_process_memory_fraction(min(1.0, allowed / _models.memory_of(DEVICE)))
+    allowed = (20 if who == "lora" else 74) * models.GIB  # a GiB less, for CUDA itself
+    torch.cuda.set_per_process_memory_fraction(min(1.0, allowed / models.memory_of(DEVICE)))
     size = dict(mode="msarl", m=8, n=4, turn_tokens=1024, context=4096, recompute=True)
     memory = dict(lora=16, cache_tokens=2**18) if who == "lora" else {}
     settings, team, problems = set_up(model_name, 16, **size, **memory)
-    for agent in team._agents().values():
-        agent._stop_ids |= set(range(0, agent._vocab_size, 800))  # turns average 267 tokens, and 2 in 3 call
+    for agent in team.agents().values():
+        agent._stop_ids |= set(range(0, agent.vocab_size, 800))  # turns average 267 tokens, and 2 in 3 call
 
     def second_step(work: Callable[[], Any]) -> tuple[Any, float]:
         team.turn_tokens = 32  # a short first step loads kernels and allocates Adam's state

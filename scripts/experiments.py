@@ -23,14 +23,16 @@ import torch
 ROOT = Path(__file__).parents[1]
 sys.path.insert(0, str(ROOT))
 
-import _cli  # noqa: E402
-import _lessons  # noqa: E402
-import _models  # noqa: E402
 import msarl  # noqa: E402
-from _report import answer, figure, paired, read_rows, save_trajectories, show  # noqa: E402
-from _runs import describe  # noqa: E402
 from generate import generate  # noqa: E402
-from rollout import _reasoner_prompt  # noqa: E402
+from msarl_kit import (
+    cli,  # noqa: E402
+    lessons,  # noqa: E402
+    models,  # noqa: E402
+)
+from msarl_kit.report import answer, figure, paired, read_rows, save_trajectories, show  # noqa: E402
+from msarl_kit.runs import describe  # noqa: E402
+from rollout import reasoner_prompt  # noqa: E402
 from sandbox import Result, Sandbox  # noqa: E402
 
 TINY = msarl.preset("tiny", device="cpu")  # where a seed repeats bit for bit
@@ -87,8 +89,8 @@ def agents_of(folder: Path, settings: msarl.Settings) -> msarl.Settings:
 
 def evaluate(folder: Path, settings: msarl.Settings, sandbox: Sandbox, name: str) -> None:
     with sandbox:
-        team = _models.load_team(replace(agents_of(folder, settings), temperature=0.0), sandbox, training=False)
-        save_trajectories(folder / name, answer(team, _lessons.load(settings.eval_data, settings.eval_size)))
+        team = models.load_team(replace(agents_of(folder, settings), temperature=0.0), sandbox, training=False)
+        save_trajectories(folder / name, answer(team, lessons.load(settings.eval_data, settings.eval_size)))
 
 
 def after_warm_start(out: Path, start: str, seed: int, **common: Any) -> msarl.Settings:
@@ -131,7 +133,7 @@ def smol(out: Path, mode: str) -> None:
 def pilot(out: Path) -> None:
     if not (out / "pilot/summary.json").exists():
         subset = ["--limit", "50", "--turn-tokens", "384", "--context", "1024", "--cache-tokens", "131072"]
-        _cli.main(["pilot", "HuggingFaceTB/SmolLM2-360M-Instruct", *subset, "--out", str(out / "pilot")])
+        cli.main(msarl.train, ["pilot", "HuggingFaceTB/SmolLM2-360M-Instruct", *subset, "--out", str(out / "pilot")])
 
 
 # ---- The report ----
@@ -163,13 +165,13 @@ def average(rows: list[dict[str, Any]], key: str, level: str = "") -> float | No
 def unaided(folder: Path) -> list[dict[str, Any]]:
     """What a toy Reasoner gets right when it is made to answer at once. OTC can drop no other calls."""
     settings = msarl.Settings(**describe(folder)["settings"])
-    team = _models.load_team(agents_of(folder, settings), None, training=False)
-    agent, problems = team.reasoner, _lessons.load(settings.eval_data)
-    opening = _lessons._boxed("").removesuffix("}.")
-    prompts = [_reasoner_prompt(team, p.question).ids + agent._encode(opening) for p in problems]
-    said = [agent._decode(sample.ids) for sample in generate(agent.model, prompts, max_new_tokens=5, temperature=0)]
+    team = models.load_team(agents_of(folder, settings), None, training=False)
+    agent, problems = team.reasoner, lessons.load(settings.eval_data)
+    opening = lessons._boxed("").removesuffix("}.")
+    prompts = [reasoner_prompt(team, p.question).ids + agent.encode(opening) for p in problems]
+    said = [agent.decode(sample.ids) for sample in generate(agent.model, prompts, max_new_tokens=5, temperature=0)]
     return [
-        {"level": p.level, "correct": opening + text == _lessons._boxed(p.answer)} for p, text in zip(problems, said)
+        {"level": p.level, "correct": opening + text == lessons._boxed(p.answer)} for p, text in zip(problems, said)
     ]
 
 

@@ -7,15 +7,14 @@ import pytest
 import torch
 from conftest import QUICK, flags, small_model
 
-import _cli
-import _evaluation
-import _report
+import msarl
 from data import Problem
+from msarl_kit import cli, evaluation, report
 from rollout import Leaf, Row
 
 
 def run(*arguments):
-    _cli.main([str(argument) for argument in arguments])
+    cli.main(msarl.train, [str(argument) for argument in arguments])
 
 
 def refusal(capsys, *arguments):
@@ -57,17 +56,17 @@ def test_bad_input_gets_one_line(tmp_path, monkeypatch, capsys, arguments, cause
 
 
 def test_out_of_memory_names_the_flags(monkeypatch, capsys):
-    monkeypatch.setattr(_cli, "train", lambda *_: torch.empty(2**60, dtype=torch.uint8))
+    monkeypatch.setattr(msarl, "train", lambda *_: torch.empty(2**60, dtype=torch.uint8))
     assert "--cache-tokens" in refusal(capsys, "train", "--preset", "tiny")
 
 
 def test_the_preset_follows_the_card():
-    picks = [_cli._largest_preset(gib) for gib in (0, 12, 22, 40, 79)]
+    picks = [cli._largest_preset(gib) for gib in (0, 12, 22, 40, 79)]
     assert [(name, "lora" in changes) for name, changes in picks] == [
         ("tiny", False), ("smol", False), ("paper", True), ("paper", True), ("paper", False),
     ]  # fmt: skip
-    assert _cli.preset("paper", lora=16).lr == pytest.approx(2e-5)
-    assert _cli.preset("paper", lora=16, lr=3e-6).lr == 3e-6
+    assert cli.preset("paper", lora=16).lr == pytest.approx(2e-5)
+    assert cli.preset("paper", lora=16, lr=3e-6).lr == 3e-6
 
 
 def test_every_command_works_on_a_run(warm, tmp_path, monkeypatch, capsys):
@@ -77,7 +76,7 @@ def test_every_command_works_on_a_run(warm, tmp_path, monkeypatch, capsys):
     assert "advantage" in (tmp_path / "runs/tiny/eval/step_2.txt").read_text()
 
     run("eval", "runs/tiny", "--data", "toy_test", "toy2_test", "--limit", 6, "--samples", 3, "--out", "scores")
-    saved = _report.read_rows(tmp_path / "scores/1_toy_test.jsonl")
+    saved = report.read_rows(tmp_path / "scores/1_toy_test.jsonl")
     results = json.loads((tmp_path / "scores/summary.json").read_text())["results"]
     assert len(saved) == 18 and list(results) == ["toy_test", "toy2_test", "average"]
     assert results["toy_test"]["calls"] == pytest.approx(fmean(row["calls"] for row in saved))
@@ -87,7 +86,7 @@ def test_every_command_works_on_a_run(warm, tmp_path, monkeypatch, capsys):
     assert "--helper" in refusal(capsys, "eval", "runs/tiny", "--mode", "tool", "--helper", "toy")
 
     run("pilot", "runs/tiny/reasoner", "--data", "toy_test", "--limit", 8, "--turn-tokens", 30, "--out", "pilot")
-    plain, coded = (_report.read_rows(tmp_path / f"pilot/{name}.jsonl") for name in ("r_only", "r_code"))
+    plain, coded = (report.read_rows(tmp_path / f"pilot/{name}.jsonl") for name in ("r_only", "r_code"))
     assert len(plain) == len(coded) == 40 and not any(row["calls"] for row in plain)
     assert any(row["calls"] for row in coded)
 
@@ -107,7 +106,7 @@ def test_training_works_without_matplotlib(tmp_path, monkeypatch, capsys):
 def test_pass_at_k_equals_counting_subsets():
     for correct, k in itertools.product(range(6), range(1, 6)):
         subsets = itertools.combinations([True] * correct + [False] * (5 - correct), k)
-        assert _evaluation.pass_at_k(5, correct, k) == pytest.approx(fmean(map(any, subsets)))
+        assert evaluation.pass_at_k(5, correct, k) == pytest.approx(fmean(map(any, subsets)))
 
 
 def test_summary_of_a_worked_example():
@@ -116,7 +115,7 @@ def test_summary_of_a_worked_example():
         Leaf(problem=Problem("q", "1/2"), reasoner=Row(), answer=answer, correct=i in (0, 1, 4), calls=i < 6)
         for i, answer in enumerate(answers)
     ]
-    row = _evaluation.summarise(leaves, samples=4)
+    row = evaluation.summarise(leaves, samples=4)
     assert [row[key] for key in ("pass@1", "pass@4", "majority", "calls", "productivity")] == [
         3 / 8,
         1,
@@ -124,11 +123,11 @@ def test_summary_of_a_worked_example():
         0.75,
         0.5,
     ]
-    assert _evaluation.summarise(leaves[6:], samples=1)["productivity"] is None
+    assert evaluation.summarise(leaves[6:], samples=1)["productivity"] is None
 
 
 def test_intervals_match_textbook_values():
-    assert _evaluation.interval([1] * 50 + [0] * 50) == pytest.approx((0.4038, 0.5962), abs=1e-4)
-    assert _evaluation.interval([0] * 30) == pytest.approx((0, 0.1135), abs=1e-4)
-    assert _report.difference([1] * 20 + [-1] * 10 + [0] * 70) == pytest.approx((0.1, 0.1061), abs=1e-4)
-    assert _report.difference([0] * 10) == pytest.approx((0, 0.2589), abs=1e-4)  # the exact bound after 0 of 10
+    assert evaluation.interval([1] * 50 + [0] * 50) == pytest.approx((0.4038, 0.5962), abs=1e-4)
+    assert evaluation.interval([0] * 30) == pytest.approx((0, 0.1135), abs=1e-4)
+    assert report.difference([1] * 20 + [-1] * 10 + [0] * 70) == pytest.approx((0.1, 0.1061), abs=1e-4)
+    assert report.difference([0] * 10) == pytest.approx((0, 0.2589), abs=1e-4)  # the exact bound after 0 of 10

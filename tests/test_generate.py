@@ -7,7 +7,7 @@ import torch
 from conftest import small_model
 
 import generate as module
-from generate import _Cache, _draw, make_packs, read_pack, generate
+from generate import _Cache, _draw, generate, make_packs, read_pack
 
 FAMILIES = ["Llama", "Qwen2", "Qwen3"]
 

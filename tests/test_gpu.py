@@ -39,7 +39,7 @@ def test_update_equals_a_plain_loop_on_the_cpu(family, pack_tokens, recompute):
     model = copy.deepcopy(expected).cuda()
     plain_update(expected, rows, updates=3, lr=0.1)
     settings = quick(updates=3, temperature=0.7, pack_tokens=pack_tokens, recompute=recompute)
-    msarl._update(agent_of(model), torch.optim.SGD(model.parameters(), 0.1), rows, settings)
+    msarl.update(agent_of(model), torch.optim.SGD(model.parameters(), 0.1), rows, settings)
     torch.testing.assert_close(model.cpu().state_dict(), expected.state_dict(), atol=1e-5, rtol=0)
 
 

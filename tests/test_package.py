@@ -23,6 +23,7 @@ def test_the_installed_command_trains_from_another_folder(tmp_path):
     source.mkdir()
     for path in [*ROOT.glob("*.py"), ROOT / "pyproject.toml", ROOT / "README.md", ROOT / "LICENSE"]:
         shutil.copy(path, source)
+    shutil.copytree(ROOT / "msarl_kit", source / "msarl_kit")
     offline = ["--quiet", "--no-deps", "--no-index", "--no-build-isolation"]
     subprocess.run([sys.executable, "-m", "pip", "install", *offline, "--target", target, source], check=True)
     assert {path.name for path in target.glob("*.py")} == {path.name for path in ROOT.glob("*.py")}

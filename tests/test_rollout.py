@@ -3,10 +3,10 @@
 import pytest
 from conftest import small_model
 
-import _models
 import rollout as module
 from data import Problem
 from generate import Sample
+from msarl_kit import models
 from rollout import Agent, Team, rollout
 from sandbox import Sandbox
 
@@ -26,7 +26,7 @@ def scripted(monkeypatch, box):
     """A team whose agents are functions from the text so far to new text, written a character at a time."""
 
     def build(reasoner, helper=None, tokens=(), **limits):
-        tokenizer = _models._toy_tokenizer()
+        tokenizer = models._toy_tokenizer()
         tokenizer.add_tokens(list(tokens))
         agents = [Agent(small_model(max_position_embeddings=999), tokenizer) for _ in range(2)]
 
@@ -70,7 +70,7 @@ def test_the_helper_sees_raw_output_and_the_reasoner_does_not(scripted):
 
 def test_without_a_helper_the_output_is_raw_and_without_a_sandbox_nothing_runs(scripted):
     team = scripted(calls_as_asked)
-    assert "```output\n2468\n```" in team.reasoner._decode(rollout(team, [Problem("1", "42")])[0].reasoner.ids)
+    assert "```output\n2468\n```" in team.reasoner.decode(rollout(team, [Problem("1", "42")])[0].reasoner.ids)
     (leaf,) = rollout(scripted(calls_as_asked, sandbox=None), [Problem("1", "42")])
     assert leaf.calls == 0 and leaf.turns[0][1].endswith("made up")
 
@@ -135,7 +135,7 @@ def test_a_programs_error_is_output_and_counted(scripted):
 
 
 def test_every_end_id_stops_and_thinking_is_a_switch():
-    model, tokenizer = small_model(), _models._toy_tokenizer()
+    model, tokenizer = small_model(), models._toy_tokenizer()
     model.generation_config.eos_token_id = [5, 6]
     tokenizer.chat_template = "{{ messages[-1]['content'] }}{{ 'T' if enable_thinking else 'N' }}"
     assert Agent(model, tokenizer)._stop_ids == {0, 5, 6}

@@ -14,10 +14,8 @@ import pytest
 import torch
 from conftest import CLI, QUICK, ROOT, flags, length_reward, metrics, quick
 
-import _cli
-import _lessons
-import _runs
 import msarl
+from msarl_kit import cli, lessons, runs
 
 
 def state(folder):
@@ -35,7 +33,7 @@ def assert_same_run(one, other):
 @pytest.fixture
 def five_problems(tmp_path):
     """So few that epochs end in the middle of steps."""
-    rows = [{"question": p.question, "answer": p.answer} for p in _lessons.load("toy_dev", 5)]
+    rows = [{"question": p.question, "answer": p.answer} for p in lessons.load("toy_dev", 5)]
     (tmp_path / "five.json").write_text(json.dumps(rows))
     return str(tmp_path / "five.json")
 
@@ -136,7 +134,7 @@ def test_a_start_that_failed_does_not_claim_the_folder(tmp_path):
     with pytest.raises(ValueError):
         msarl.train(quick(train_data=str(tmp_path / "missing.csv")), tmp_path)
     msarl.train(quick(steps=0), tmp_path)
-    assert _runs.describe(tmp_path)["versions"]["torch"].startswith(torch.__version__[:4])
+    assert runs.describe(tmp_path)["versions"]["torch"].startswith(torch.__version__[:4])
 
 
 def test_opening_a_run_never_runs_its_code(tmp_path):
@@ -156,20 +154,20 @@ def test_a_format_1_folder_opens_whole(tmp_path, monkeypatch, capsys):
     zipfile.ZipFile(ROOT / "tests/format_1.zip").extractall(tmp_path)
     monkeypatch.chdir(tmp_path)
     run = tmp_path / "run"
-    settings, log, before = msarl.Settings(**_runs.describe(run)["settings"]), metrics(run), state(run)
+    settings, log, before = msarl.Settings(**runs.describe(run)["settings"]), metrics(run), state(run)
     exported = (run / "helper/model.safetensors").read_bytes()
     shutil.rmtree(run / "helper")
     msarl.train(settings, run, reward=length_reward)
     assert (run / "helper/model.safetensors").read_bytes() == exported
 
-    monkeypatch.setattr(msarl, "_update", lambda *_: {})  # so the next checkpoint holds just what was loaded
+    monkeypatch.setattr(msarl, "update", lambda *_: {})  # so the next checkpoint holds just what was loaded
     msarl.train(msarl.replace(settings, steps=3), run, reward=length_reward)
     assert metrics(run)[: len(log)] == log and metrics(run)[-1]["step"] == 3
     assert before[1][0]
     torch.testing.assert_close(state(run), before, atol=0, rtol=0)
-    _cli.main(["solve", "What is the sum of 1234 and 1000?", "--run", "run"])
+    cli.main(msarl.train, ["solve", "What is the sum of 1234 and 1000?", "--run", "run"])
     assert "reasoner |" in capsys.readouterr().out
 
-    (run / "run.json").write_text(json.dumps(_runs.describe(run) | {"format": 99}))
+    (run / "run.json").write_text(json.dumps(runs.describe(run) | {"format": 99}))
     with pytest.raises(ValueError, match="format 99"):
         msarl.train(settings, run)

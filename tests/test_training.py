@@ -10,17 +10,16 @@ import torch
 from conftest import length_reward, metrics, quick, small_model
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
-import _lessons
-import _models
 import msarl
 from data import Problem
+from msarl_kit import lessons, models
 from rollout import Agent, Leaf, Row, rollout
 from sandbox import Sandbox
 
 
 def agent_of(model):
-    agent = Agent(model, _models._toy_tokenizer())
-    agent._vocab_size = 30  # fewer than the model has rows
+    agent = Agent(model, models._toy_tokenizer())
+    agent.vocab_size = 30  # fewer than the model has rows
     return agent
 
 
@@ -57,7 +56,7 @@ def test_update_equals_a_plain_loop_for_any_packing(family, pack_tokens, recompu
     expected = copy.deepcopy(model)
     plain_update(expected, rows, updates=3, lr=0.1)
     settings = quick(updates=3, temperature=0.7, pack_tokens=pack_tokens, recompute=recompute)
-    health = msarl._update(agent_of(model), torch.optim.SGD(model.parameters(), 0.1), rows, settings)
+    health = msarl.update(agent_of(model), torch.optim.SGD(model.parameters(), 0.1), rows, settings)
     torch.testing.assert_close(model.state_dict(), expected.state_dict(), atol=1e-5, rtol=0)
     assert health["clip_share"] > 0
 
@@ -65,20 +64,20 @@ def test_update_equals_a_plain_loop_for_any_packing(family, pack_tokens, recompu
 def test_an_empty_or_nan_step_leaves_weights_and_adam_alone():
     agent, rows = agent_of(small_model()), forked_rows(1)
     optimiser = msarl._adam(agent, 1e-3)
-    msarl._update(agent, optimiser, rows, quick())
+    msarl.update(agent, optimiser, rows, quick())
     before = copy.deepcopy([agent.model.state_dict(), optimiser.state_dict()["state"]])
     for value, skipped in ((0.0, 0), (math.nan, 1)):
         rows[0].advantages = [value] * 4
-        assert msarl._update(agent, optimiser, rows[:1], quick())["skipped"] == skipped
-    assert msarl._update(agent, optimiser, [], quick())["skipped"] == 0
+        assert msarl.update(agent, optimiser, rows[:1], quick())["skipped"] == skipped
+    assert msarl.update(agent, optimiser, [], quick())["skipped"] == 0
     torch.testing.assert_close([agent.model.state_dict(), optimiser.state_dict()["state"]], before, atol=0, rtol=0)
 
 
 def test_tiny_updates_add_up_even_from_a_bf16_checkpoint(tmp_path, monkeypatch):
     small_model().bfloat16().save_pretrained(tmp_path)
-    _models._toy_tokenizer().save_pretrained(tmp_path)
-    monkeypatch.setattr(_models, "has_bf16", lambda device: True)
-    agent = _models.load_team(quick(model=str(tmp_path), bf16=True), None).reasoner
+    models._toy_tokenizer().save_pretrained(tmp_path)
+    monkeypatch.setattr(models, "has_bf16", lambda device: True)
+    agent = models.load_team(quick(model=str(tmp_path), bf16=True), None).reasoner
     weight, optimiser = agent.model.model.norm.weight, msarl._adam(agent, 1e-6)
     weight.data.fill_(0.02)
     weight.grad = torch.ones_like(weight)
@@ -92,7 +91,7 @@ def scored(outcomes, fewest=None, **changes):
     row = Row([1, 2, 3], [False, True, True])
     common = dict(problem=Problem("q", "1"), reasoner=row, helper=(row,), before_fork=1)
     leaves = [Leaf(**common, correct=bool(correct), calls=calls) for correct, calls in outcomes]
-    msarl._score(leaves, quick(**{"m": len(leaves) // 2} | changes), {} if fewest is None else fewest, None)
+    msarl.score(leaves, quick(**{"m": len(leaves) // 2} | changes), {} if fewest is None else fewest, None)
     return leaves
 
 
@@ -132,7 +131,7 @@ def test_each_epoch_holds_every_problem_once():
 
 @pytest.mark.parametrize("task", ["toy", "toy2"])
 def test_toy_sets_are_right_and_disjoint(task):
-    train, dev, test = (_lessons.load(f"{task}_{split}") for split in ("train", "dev", "test"))
+    train, dev, test = (lessons.load(f"{task}_{split}") for split in ("train", "dev", "test"))
     firsts = [{problem.question.split(" of ")[1][:4] for problem in split} for split in (train, dev, test)]
     assert sum(map(len, firsts)) == len(set.union(*firsts))
     assert len(set(test)) == 1000 and Counter(problem.level for problem in test)["easy"] == 600
@@ -147,12 +146,12 @@ def test_toy_sets_are_right_and_disjoint(task):
 def test_worked_examples_look_like_what_the_sandbox_prints():
     gsm8k = Problem("q", "72", solution="Half is 48/2 = <<48/2=24>>24. In all <<48+24=72>>72.")
     with Sandbox() as box:
-        team = _models.load_team(quick(), box)
-        assert _lessons._gsm8k_demo(gsm8k, True, team).calls[0][:2] == (
+        team = models.load_team(quick(), box)
+        assert lessons._gsm8k_demo(gsm8k, True, team).calls[0][:2] == (
             "a = 48/2\nb = 48+a\nprint(a, b)\n",
             "24.0 72.0",
         )
-        demos = islice(_lessons._worked_demos(team, quick(warm_data="toy2_train")), 30)
+        demos = islice(lessons._worked_demos(team, quick(warm_data="toy2_train")), 30)
         calls = [call for demo in demos for call in demo.calls]
         real = box.run(calls[0][0]).output.strip()
         assert all(re.sub(r"\d", "0", real) == re.sub(r"\d", "0", output) for _, output, _ in calls)
@@ -161,8 +160,8 @@ def test_worked_examples_look_like_what_the_sandbox_prints():
 def test_a_helper_can_start_by_restating_real_outputs(warm):
     settings = quick(**warm | dict(warm_data="", helper_warm_steps=2, helper_tokens=60))
     with Sandbox() as box:
-        team = _models.load_team(settings, box)
-        row = next(_lessons.examples(team, team.helper, settings, _lessons.load("toy_dev")))
+        team = models.load_team(settings, box)
+        row = next(lessons.examples(team, team.helper, settings, lessons.load("toy_dev")))
     prompt, target = team.helper.tokenizer.decode(row.ids).split("<|go|>")
     assert len(target) > 10 and prompt.endswith(target.removesuffix("<|end|>") + "\n```\n")
 
@@ -170,15 +169,15 @@ def test_a_helper_can_start_by_restating_real_outputs(warm):
 @pytest.mark.parametrize("lora", [0, 2])
 @pytest.mark.parametrize("bf16", [False, True])
 def test_a_step_names_its_device_and_the_sampler_agrees_with_the_trainer(warm, monkeypatch, lora, bf16):
-    monkeypatch.setattr(_models, "has_bf16", lambda device: True)
+    monkeypatch.setattr(models, "has_bf16", lambda device: True)
     settings = quick(**warm, lora=lora, bf16=bf16, temperature=0.7, top_p=0.95, recompute=True)
     with Sandbox() as box:
-        team, problems = _models.load_team(settings, box), _lessons.load("toy_dev", 4)
+        team, problems = models.load_team(settings, box), lessons.load("toy_dev", 4)
         with torch.device("meta"):  # a tensor made without device= lands here, and fails
             leaves = rollout(team, problems, m=2, n=2)
-            msarl._score(leaves, settings, {}, length_reward)
+            msarl.score(leaves, settings, {}, length_reward)
             rows = [leaf.reasoner for leaf in leaves]
-            health = msarl._update(team.reasoner, msarl._adam(team.reasoner, 1e-4), rows, settings)
+            health = msarl.update(team.reasoner, msarl._adam(team.reasoner, 1e-4), rows, settings)
     assert health["grad_norm"] > 0 and health["clip_share"] == 0
     assert health["sampler_gap"] < (0.05 if bf16 else 1e-5)
 
@@ -198,7 +197,7 @@ def test_both_agents_learn_unless_the_helper_is_frozen(warm, tmp_path, freeze):
 @pytest.mark.parametrize("family, mode", [("Qwen2", "msarl"), ("Qwen3", "msarl"), ("Qwen3", "tool"), ("Qwen3", "cot")])
 def test_the_paper_preset_runs_on_small_qwens(tmp_path, family, mode):
     small_model(family, vocab_size=160, tie_word_embeddings=True).save_pretrained(tmp_path / "model")
-    _models._toy_tokenizer().save_pretrained(tmp_path / "model")
+    models._toy_tokenizer().save_pretrained(tmp_path / "model")
     small = dict(train_data="toy_dev", eval_data="toy_test", eval_size=2, questions=2, helper_warm_steps=1, steps=1)
     settings = msarl.preset("paper", model=str(tmp_path / "model"), mode=mode, turn_tokens=40, **small)
     msarl.train(settings, tmp_path / "run", reward=length_reward)
@@ -207,13 +206,13 @@ def test_the_paper_preset_runs_on_small_qwens(tmp_path, family, mode):
 
 
 def test_adapters_share_one_base_and_merge_in_fp32(tmp_path, monkeypatch):
-    monkeypatch.setattr(_models, "has_bf16", lambda device: True)
-    team = _models.load_team(quick(lora=2, bf16=True), None)
+    monkeypatch.setattr(models, "has_bf16", lambda device: True)
+    team = models.load_team(quick(lora=2, bf16=True), None)
     ours, theirs = (agent.model.model.layers[0].mlp.up_proj for agent in (team.reasoner, team.helper))
     assert ours.base.weight is theirs.base.weight and ours.base.weight.dtype == torch.bfloat16
     assert ours.b is not theirs.b
     ours.b.data.fill_(1e-5)  # far below what bf16 could add to a weight
-    _models.save_agent(team.reasoner, tmp_path)
+    models.save_agent(team.reasoner, tmp_path)
     merged = AutoModelForCausalLM.from_pretrained(tmp_path).model.layers[0].mlp.up_proj.weight
     torch.testing.assert_close(merged - ours.base.weight.float(), ours.b @ ours.a, atol=3e-8, rtol=0)
 
@@ -221,13 +220,13 @@ def test_adapters_share_one_base_and_merge_in_fp32(tmp_path, monkeypatch):
 def test_memory_of_the_papers_model(monkeypatch):
     shape = dict(hidden_size=1536, intermediate_size=8960, num_hidden_layers=28, num_attention_heads=12)
     config = AutoConfig.for_model("qwen2", **shape, num_key_value_heads=2, vocab_size=151936, tie_word_embeddings=True)
-    need = _models.memory_needed([config], lora=0, cache_tokens=0, bf16=False, shared=True)
+    need = models.memory_needed([config], lora=0, cache_tokens=0, bf16=False, shared=True)
     assert round(sum(need.values()) / 2**30) == 23
-    assert _models.memory_needed([config], lora=0, cache_tokens=1, bf16=True, shared=True)["cache"] == 28 * 1024
+    assert models.memory_needed([config], lora=0, cache_tokens=1, bf16=True, shared=True)["cache"] == 28 * 1024
 
     def check(gib, **changes):
-        monkeypatch.setattr(_models, "memory_of", lambda device: gib * 2**30)
-        _models._check_memory([config] * 2, msarl.preset("paper", **changes), torch.device("cpu"), bf16=True)
+        monkeypatch.setattr(models, "memory_of", lambda device: gib * 2**30)
+        models._check_memory([config] * 2, msarl.preset("paper", **changes), torch.device("cpu"), bf16=True)
 
     check(79)
     check(22, lora=16, cache_tokens=2**18)

@@ -25,12 +25,12 @@ import torch
 from safetensors import SafetensorError
 from tqdm import tqdm
 
-import _models
 from data import Problem
+from msarl_kit import models
 from rollout import Agent, Team
 
 if TYPE_CHECKING:
-    from msarl import Settings
+    from msarl_kit.settings import Settings
 
 FORMAT = 1
 # The last four must be free, or a run that met an out-of-memory error could not go on.
@@ -187,7 +187,7 @@ class Run:
                     f"{self.folder} is already at step {state['step']}, past --steps {self.settings.steps}"
                 )
             self.step, self.log, self.fewest_calls = state["step"], state["log"], state["fewest_calls"]
-            for name, agent in team._agents().items():
+            for name, agent in team.agents().items():
                 for key, weight in _trained(agent).items():
                     weight.copy_(state["weights"][name][key])
                 optimisers[name].load_state_dict(state["optimisers"][name])
@@ -209,7 +209,7 @@ class Run:
             "log": self.log,
             "fewest_calls": self.fewest_calls,
             "problems": self._problems,
-            "weights": {name: _trained(agent) for name, agent in team._agents().items()},
+            "weights": {name: _trained(agent) for name, agent in team.agents().items()},
             "optimisers": {name: optimiser.state_dict() for name, optimiser in optimisers.items()},
         }
         write_whole(self._checkpoint, lambda file: torch.save(state, file))
@@ -217,9 +217,9 @@ class Run:
 
     def _export(self, team: Team) -> None:
         staging = self.folder / "agent.partial"
-        for name, agent in team._agents().items():
+        for name, agent in team.agents().items():
             try:
-                _models.save_agent(agent, staging)
+                models.save_agent(agent, staging)
                 (self.folder / name).mkdir(exist_ok=True)
                 for path in staging.iterdir():
                     path.replace(self.folder / name / path.name)

@@ -14,10 +14,10 @@ from typing import TYPE_CHECKING
 import data
 from data import Problem
 from generate import Sample
-from rollout import _PROGRAM, Agent, Row, Team, _helper_prompt, _reasoner_prompt, _with_reply, rollout
+from rollout import PROGRAM, Agent, Row, Team, helper_prompt, reasoner_prompt, rollout, with_reply
 
 if TYPE_CHECKING:
-    from msarl import Settings
+    from msarl_kit.settings import Settings
 
 
 def load(name: str, limit: int | None = None) -> list[Problem]:
@@ -40,9 +40,9 @@ def problems(settings: Settings) -> tuple[list[Problem], list[Problem]]:
 
 def that_fit(team: Team, training: list[Problem]) -> list[Problem]:
     context = min(team.context, team.reasoner.model.config.max_position_embeddings)
-    room = context - len(_reasoner_prompt(team, "").ids) - min(team.turn_tokens, context // 4)
+    room = context - len(reasoner_prompt(team, "").ids) - min(team.turn_tokens, context // 4)
     # No token is shorter than a byte, so most questions need not be encoded to know that they fit.
-    kept = [p for p in training if len(p.question.encode()) < room or len(team.reasoner._encode(p.question)) < room]
+    kept = [p for p in training if len(p.question.encode()) < room or len(team.reasoner.encode(p.question)) < room]
     if not kept:
         raise ValueError(f"no training problem leaves room for an answer in {context} tokens: raise --context")
     if len(kept) < len(training):
@@ -155,9 +155,9 @@ def _restating_demos(team: Team, settings: Settings, training: list[Problem]) ->
     wanted = min(settings.helper_warm_steps * settings.warm_batch, len(training))
     demos = []
     for leaf in rollout(replace(team, helper=None, max_calls=1), random.Random(settings.seed).sample(training, wanted)):
-        if leaf.calls and (program := _PROGRAM.search(leaf.turns[0][1])):
+        if leaf.calls and (program := PROGRAM.search(leaf.turns[0][1])):
             output = leaf.turns[1][1]
-            restated = team.helper._decode(team.helper._encode(output)[-team.helper_tokens + 1 :]).replace("```", "")
+            restated = team.helper.decode(team.helper.encode(output)[-team.helper_tokens + 1 :]).replace("```", "")
             demos.append(_Demo(leaf.problem.question, [(program[1], output, restated)], ""))
     if not demos:
         print("The Reasoner wrote no program, so the Helper gets no warm start.", file=sys.stderr)
@@ -166,8 +166,8 @@ def _restating_demos(team: Team, settings: Settings, training: list[Problem]) ->
 
 
 def _written(agent: Agent, row: Row, text: str, end: bool) -> Row:
-    ids = agent._encode(text) + [agent.tokenizer.eos_token_id] * end
-    return row._sampled(Sample(ids, [0.0] * len(ids)))
+    ids = agent.encode(text) + [agent.tokenizer.eos_token_id] * end
+    return row.sampled(Sample(ids, [0.0] * len(ids)))
 
 
 def examples(team: Team, agent: Agent, settings: Settings, training: list[Problem]) -> Iterator[Row]:
@@ -175,11 +175,11 @@ def examples(team: Team, agent: Agent, settings: Settings, training: list[Proble
     for demo in _worked_demos(team, settings) if settings.warm_data else _restating_demos(team, settings, training):
         if agent is team.helper:
             for program, output, meaning in demo.calls:
-                yield _written(agent, _helper_prompt(agent, demo.question, program, output), meaning, end=True)
+                yield _written(agent, helper_prompt(agent, demo.question, program, output), meaning, end=True)
             continue
-        row, said = _reasoner_prompt(team, demo.question), ""
+        row, said = reasoner_prompt(team, demo.question), ""
         for program, output, meaning in demo.calls:
             row = _written(agent, row, f"{said}```python\n{program}```", end=False)
-            row = _with_reply(agent, row, meaning if team.helper else output)
+            row = with_reply(agent, row, meaning if team.helper else output)
             said = "" if team.helper else f"{meaning}\n"  # a lone agent does the Helper's job itself
         yield _written(agent, row, said + demo.conclusion, end=True)

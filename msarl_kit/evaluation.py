@@ -9,11 +9,10 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-import _lessons
-import _models
-from _report import answer, chunks, difference, figure, save_trajectories
 from grade import equivalent
-from msarl import Settings
+from msarl_kit import lessons, models
+from msarl_kit.report import answer, chunks, difference, figure, save_trajectories
+from msarl_kit.settings import Settings
 from rollout import Leaf
 from sandbox import Sandbox
 
@@ -76,11 +75,11 @@ def _claim(out: Path) -> None:
 
 
 def evaluate(settings: Settings, names: list[str], samples: int, limit: int | None, out: Path) -> None:
-    sets = {name: _lessons.load(name, limit) for name in names}
+    sets = {name: lessons.load(name, limit) for name in names}
     _claim(out)
     rows = {}
     with Sandbox(timeout=settings.timeout) as sandbox:
-        team = _models.load_team(settings, sandbox, training=False)
+        team = models.load_team(settings, sandbox, training=False)
         for number, (name, problems) in enumerate(sets.items(), 1):
             leaves = answer(team, problems, samples)
             save_trajectories(out / f"{number}_{Path(name).stem}.jsonl", leaves)
@@ -93,7 +92,7 @@ def evaluate(settings: Settings, names: list[str], samples: int, limit: int | No
 
 def pilot(settings: Settings, names: list[str], samples: int, limit: int | None, out: Path) -> None:
     """The bins come from the data's own levels. Binning by the samples being compared would manufacture a gap."""
-    problems = [problem for name in names for problem in _lessons.load(name, limit)]
+    problems = [problem for name in names for problem in lessons.load(name, limit)]
     bins = [_BIN_OF_LEVEL.get(problem.level, problem.level) for problem in problems]
     if not all(bins):
         raise ValueError(
@@ -102,7 +101,7 @@ def pilot(settings: Settings, names: list[str], samples: int, limit: int | None,
     _claim(out)
     scores, calls = {}, {}
     with Sandbox(timeout=settings.timeout) as sandbox:
-        team = _models.load_team(settings, sandbox, training=False)
+        team = models.load_team(settings, sandbox, training=False)
         for prompt, player in (("r_only", replace(team, sandbox=None)), ("r_code", team)):
             leaves = answer(player, problems, samples)
             save_trajectories(out / f"{prompt}.jsonl", leaves)

@@ -11,12 +11,9 @@ from typing import Any, NoReturn, get_args
 
 import torch
 
-import _evaluation
-import _models
-import _report
-import _runs
 from data import Problem
-from msarl import _PRESETS, Settings, preset, train
+from msarl_kit import evaluation, models, report, runs
+from msarl_kit.settings import PRESETS, Settings, preset
 from rollout import rollout
 from sandbox import Sandbox, SandboxError
 
@@ -44,7 +41,7 @@ def _add_settings(parser: argparse.ArgumentParser, names: Collection[str] | None
         if field.name == "otc":
             options |= {"nargs": "?", "const": "group"}
         if names is None or field.name in names:
-            parser.add_argument(_runs.flag(field.name), default=argparse.SUPPRESS, help=text, **options)
+            parser.add_argument(runs.flag(field.name), default=argparse.SUPPRESS, help=text, **options)
 
 
 def _positive(text: str) -> int:
@@ -62,7 +59,7 @@ def _parser() -> argparse.ArgumentParser:
         return commands.add_parser(name, help=text, description=text, allow_abbrev=False)
 
     sub = command("train", "train, or continue the run in --out")
-    sub.add_argument("--preset", choices=list(_PRESETS), help="default: the largest that the hardware fits")
+    sub.add_argument("--preset", choices=list(PRESETS), help="default: the largest that the hardware fits")
     sub.add_argument("--out", type=Path, help="the run folder (default: runs/PRESET)")
     _add_settings(sub)
 
@@ -100,21 +97,21 @@ def _largest_preset(gpu_gib: float) -> tuple[str, dict[str, Any]]:
 def _train(args: argparse.Namespace, changes: dict[str, Any]) -> None:
     name = args.preset
     if name is None:
-        device = _models.pick_device(changes.get("device", "auto"))
-        name, fitted = _largest_preset(_models.memory_of(device) / _models.GIB if device.type == "cuda" else 0)
+        device = models.pick_device(changes.get("device", "auto"))
+        name, fitted = _largest_preset(models.memory_of(device) / models.GIB if device.type == "cuda" else 0)
         changes = fitted | changes
     settings, out = preset(name, **changes), args.out or Path("runs", name)
-    _runs.check(settings)
+    runs.check(settings)
     adapters = f" with --lora {settings.lora}" if settings.lora else ""
     print(f"Preset {name}{adapters}, into {out}. As shipped it takes {_DURATION[name]}.", flush=True)
-    train(settings, out)
+    args.train(settings, out)
 
 
 def _settings_for(source: str, changes: dict[str, Any], greedy: bool) -> Settings:
     """A run brings its own agents and settings. A bare model gets the paper's, and is alone unless given a Helper."""
     folder = Path(source)
     if (folder / "run.json").exists():
-        settings = Settings(**_runs.describe(folder)["settings"])
+        settings = Settings(**runs.describe(folder)["settings"])
         if not (folder / "reasoner").exists():
             raise ValueError(f"{folder} has no saved agents yet: let it train as far as its first checkpoint")
         if changes.get("mode") == "msarl" and settings.mode != "msarl" and "helper" not in changes:
@@ -124,10 +121,10 @@ def _settings_for(source: str, changes: dict[str, Any], greedy: bool) -> Setting
     elif len(folder.parts) > 1 and folder.parent.is_dir() and not folder.exists():
         raise ValueError(f"there is no run or model at {folder}")
     else:
-        _models.describe(source)  # a mistyped name should fail before any data is fetched
+        models.describe(source)  # a mistyped name should fail before any data is fetched
         settings = Settings(model=source, mode="msarl" if "helper" in changes else "tool", cache_tokens=2**16)
     settings = replace(replace(settings, temperature=0.0) if greedy else settings, **changes)
-    _runs.check(settings, training=False)
+    runs.check(settings, training=False)
     return settings
 
 
@@ -136,7 +133,7 @@ def _measure(args: argparse.Namespace, changes: dict[str, Any]) -> None:
     settings = _settings_for(args.source, changes | ({"mode": "tool"} if pilot else {}), greedy=args.samples == 1)
     names = [name for given in args.data or [settings.eval_data] for name in (_FIVE if given == "paper" else [given])]
     out = args.out or Path("runs", f"{args.command}-{time.strftime('%Y%m%d-%H%M%S')}")
-    (_evaluation.pilot if pilot else _evaluation.evaluate)(settings, names, args.samples, args.limit, out)
+    (evaluation.pilot if pilot else evaluation.evaluate)(settings, names, args.samples, args.limit, out)
 
 
 def _solve(args: argparse.Namespace, changes: dict[str, Any]) -> None:
@@ -145,19 +142,20 @@ def _solve(args: argparse.Namespace, changes: dict[str, Any]) -> None:
         raise ValueError("there is no run under runs/: train one, or name one with --run")
     settings = _settings_for(args.source or str(newest and newest.parent), changes, greedy=True)
     with Sandbox(timeout=settings.timeout) as sandbox:
-        (leaf,) = rollout(_models.load_team(settings, sandbox, training=False), [Problem(args.question, "")])
+        (leaf,) = rollout(models.load_team(settings, sandbox, training=False), [Problem(args.question, "")])
     answer = "none: it ran out of tokens" if leaf.truncated else leaf.answer or "none: nothing was boxed"
-    print(_report.show([("question", args.question), *leaf.turns, ("answer", answer)]))
+    print(report.show([("question", args.question), *leaf.turns, ("answer", answer)]))
 
 
 def _plot(args: argparse.Namespace, changes: dict[str, Any]) -> None:
     for folder in args.runs:
-        _runs.describe(folder)
-    _report.plot(args.runs, args.out)
+        runs.describe(folder)
+    report.plot(args.runs, args.out)
 
 
-def main(argv: Sequence[str] | None = None) -> None:
+def main(train: Any, argv: Sequence[str] | None = None) -> None:
     args = _parser().parse_args(argv)
+    args.train = train
     changes = {field.name: getattr(args, field.name) for field in fields(Settings) if hasattr(args, field.name)}
     commands = {"train": _train, "eval": _measure, "pilot": _measure, "solve": _solve, "plot": _plot}
     try:

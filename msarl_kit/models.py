@@ -16,13 +16,13 @@ import transformers
 from torch import Tensor, nn
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
-from _lessons import TOY_PHRASES
 from generate import check_supported
+from msarl_kit.lessons import TOY_PHRASES
 from rollout import Agent, Team
 from sandbox import Sandbox
 
 if TYPE_CHECKING:
-    from msarl import Settings
+    from msarl_kit.settings import Settings
 
 GIB = 2**30
 

@@ -15,8 +15,8 @@ from typing import Any
 import torch
 from tqdm import tqdm
 
-from _runs import Run, progress, seed
 from data import Problem
+from msarl_kit.runs import Run, progress, seed
 from rollout import Leaf, Team, rollout
 
 _PATIENCE = 10  # steps of all-equal rewards before we say so
@@ -64,8 +64,8 @@ def log_step(run: Run, team: Team, leaves: list[Leaf], health: dict[str, dict[st
         row[f"{name}_equal_groups"] = mean([not any(any(r.advantages) for r in group) for group in grouped])
         row[f"{name}_entropy"] = mean([-p for group in grouped for r in group for p in r.logprobs])
         row |= {f"{name}_{key}": value for key, value in health.get(name, {}).items()}
-    run.record("train", row | {f"seconds_{phase}": seconds for phase, seconds in team._seconds.items()})
-    team._seconds.clear()
+    run.record("train", row | {f"seconds_{phase}": seconds for phase, seconds in team.seconds.items()})
+    team.seconds.clear()
 
     if run.bar is not None:
         run.bar.set_postfix({key: f"{row[key]:.2f}" for key in ("accuracy", "tool_calls")}, refresh=False)
@@ -127,7 +127,7 @@ def check_in(run: Run, team: Team, held_out: list[Problem], trees: Callable[...,
     sampled.sort(key=lambda tree: len({leaf.reward for leaf in tree}) == 1)  # those that teach something come first
     text = f"\n\n{'=' * 100}\n\n".join(show_tree(tree, run.settings.n if team.helper else 1) for tree in sampled)
     (run.folder / f"eval/step_{run.step}.txt").write_text(text + "\n", encoding="utf-8")
-    team._seconds.clear()
+    team.seconds.clear()
     run.record("eval", figures(leaves))
     tqdm.write("step {step}: held-out accuracy {accuracy:.1%}, {tool_calls:.2f} tool calls".format(**run.log[-1]))
 
