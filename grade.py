@@ -1,14 +1,15 @@
-r"""Is this answer right? The reward of RL on maths, and so the first thing a policy learns to cheat.
+r"""Is this answer right? The reward of RL on maths, so the first thing a policy learns to cheat.
 
     >>> answer = last_boxed(r"So the sine is \boxed{\frac{1}{\sqrt{2}}}.")
     >>> equivalent(answer, "sqrt(2)/2"), equivalent(answer, "0.7071")
     (True, False)
 
-Three steps: respell the LaTeX as tokens, compute their value with a small parser, compare the values. Rationals are
-exact, other numbers carry 300 digits, and formulas are tried at fixed points, so no algebra system is needed and no
-model text is executed. Size bounds stand in for time-outs: a verdict never depends on the thread or the machine's load.
-What cannot be read equals only its own spelling, because a false accept teaches the policy a trick while a false
-reject only wastes a rollout.
+Three steps: respell the LaTeX as tokens, compute their value with a small parser, compare the
+values. Rationals are exact, other numbers carry 300 digits, and formulas are tried at fixed points,
+so no algebra system is needed and no model text is executed. Size bounds stand in for time-outs: a
+verdict never depends on the thread or the machine's load. What cannot be read equals only its own
+spelling, because a false accept teaches the policy a trick while a false reject only wastes a
+rollout.
 """
 
 import math
@@ -25,61 +26,103 @@ import mpmath
 
 __all__ = ["equivalent", "last_boxed"]
 
-_MAX_CHARS, _MAX_BITS, _MAX_WORK = 1000, 40_000, 3_000_000  # of an answer, of one number, of all its numbers (in bits)
-_SIZES = [*range(1, 21), 97, 360, 1001, 2024]  # of a variable at each point: every small remainder, a few large values
-_MP, _LOCK = mpmath.MPContext(), threading.Lock()  # our own precision; mpmath's caches are not thread-safe
+_MAX_CHARS = 1000  # of an answer
+_MAX_BITS = 40_000  # of one number
+_MAX_WORK = 3_000_000  # in bits, over all of an answer's numbers
+# The size of a variable at each point: every small remainder, and a few large values.
+_SIZES = [*range(1, 21), 97, 360, 1001, 2024]
+_MP = mpmath.MPContext()  # our own precision
 _MP.dps = 300
-_NOISE = _MP.mpf("1e-250")  # inexact numbers stay within 1e±100, so no term of a sum can hide below this
+_LOCK = threading.Lock()  # mpmath's caches are not thread-safe
+_NOISE = _MP.mpf("1e-250")  # inexact numbers stay within 1e±100, so no term can hide below this
+
+# A box's opening brace, or the whole of $\boxed 5$, which TeX also allows.
+_BOX = re.compile(r"\\(?:boxed|fbox)(?:\s*\{|\s+(?P<bare>-?[\d.]*\w)(?=\s*(?:\$|$)))")
 
 
 def last_boxed(text: str) -> str | None:
-    r"""The contents of the last \boxed{}. None if there is none or it never closes: an earlier box was withdrawn."""
-    boxes = list(re.finditer(r"\\(?:boxed|fbox)(?:\s*\{|\s+(-?[\d.]*\w)(?=\s*(?:\$|$)))", text))
-    if not boxes or boxes[-1][1]:  # TeX also allows $\boxed 5$
-        return boxes[-1][1] if boxes else None
-    rest, depth = text[boxes[-1].end() :], 1
-    for brace in re.finditer(r"\\.|[{}]", rest):  # an escaped brace is matched whole, and so not counted
+    r"""The contents of the last \boxed{}.
+
+    None if there is none, or if it never closes: an earlier box was withdrawn.
+    """
+    boxes = list(_BOX.finditer(text))
+    return _contents(boxes[-1])[0] if boxes else None
+
+
+def _contents(box: re.Match[str]) -> tuple[str | None, int]:
+    """What a box holds (None if it never closes), and where in the text it ends."""
+    if box["bare"]:
+        return box["bare"], box.end()
+    rest = box.string[box.end() :]
+    depth = 1
+    for brace in re.finditer(r"\\.|[{}]", rest):  # an escaped brace is matched, but not counted
         depth += {"{": 1, "}": -1}.get(brace[0], 0)
         if depth == 0:
-            return rest[: brace.start()].strip()
-    return None
+            return rest[: brace.start()].strip(), box.end() + brace.end()
+    return None, len(box.string)
 
 
 def equivalent(answer: str, gold: str) -> bool:
-    """Whether two answers have the same value. No string raises, and an empty answer is always wrong."""
+    """Whether two answers have the same value. No string raises, and an empty answer is wrong."""
     if max(len(answer), len(gold)) > _MAX_CHARS:
         return answer.strip() == gold.strip() != ""
     if _INTEGER.fullmatch(answer) and _INTEGER.fullmatch(gold):
         return int(answer) == int(gold)
-    (ours, our_unit), (theirs, their_unit) = _tokenize(answer), _tokenize(gold)
-    if not ours or not theirs or (our_unit and their_unit and our_unit != their_unit):
+    ours, our_unit = _tokenize(answer)
+    theirs, their_unit = _tokenize(gold)
+    if not ours or not theirs:
         return False
-    if ours == theirs or answer.replace(", ", ",") == gold.replace(", ", ","):  # 45,135 may also be the list 45, 135
+    if our_unit and their_unit and our_unit != their_unit:
+        return False
+    if ours == theirs:
         return True
-    # Against a bare number, 25% may mean 0.25 or 25 (and 30° either π/6 or 30). Against 0.25% it may not.
-    is_marked = ["%" in tokens or "°" in tokens for tokens in (ours, theirs)]
-    scales = [True, False] if sum(is_marked) == 1 and not (our_unit or their_unit) else [True]
+    if answer.replace(", ", ",") == gold.replace(", ", ","):  # 45,135 may be the list 45, 135
+        return True
+    # Against a bare number, 25% may mean 0.25 or 25 (and 30° π/6 or 30). Against 0.25% it may not.
+    scales = [True]
+    if _is_marked(ours) != _is_marked(theirs) and not (our_unit or their_unit):
+        scales.append(False)
     with _LOCK:
         return any(_agree(_Parser(ours, scale), _Parser(theirs, scale)) for scale in scales)
+
+
+def _is_marked(tokens: list[str]) -> bool:
+    return "%" in tokens or "°" in tokens
 
 
 # Step 1: one spelling for each symbol.
 
 _INTEGER = re.compile(r" *[-+]?[0-9]+ *")
-_SYMBOLS = {"−": "-", "–": "-", "×": "*", "·": "*", "÷": "/", "π": r"\pi ", "∞": r"\infty ", "√": r"\sqrt "}
-_SYMBOLS |= {"²": "^2 ", "³": "^3 ", "，": ",", r"\pm": "±", r"\cup": "∪", r"\in": "∈", r"\approx": "≈", r"\%": "%"}
-_SYMBOLS |= {r"\times": "*", r"\cdot": "*", r"\div": "/", r"\mid": "|", r"\vert": "|", r"\lvert": "|", r"\rvert": "|"}
-_SYMBOLS |= {r"\emptyset": "∅", r"\varnothing": "∅", r"\langle": "(", r"\rangle": ")", r"\lt": "<", r"\gt": ">"}
+_SYMBOLS = {"−": "-", "–": "-", "×": "*", "·": "*", "÷": "/", "，": ",", "²": "^2 ", "³": "^3 "}
+_SYMBOLS |= {"π": r"\pi ", "∞": r"\infty ", "√": r"\sqrt "}
+_SYMBOLS |= {r"\times": "*", r"\cdot": "*", r"\div": "/", r"\pm": "±", r"\%": "%"}
+_SYMBOLS |= {r"\cup": "∪", r"\in": "∈", r"\emptyset": "∅", r"\varnothing": "∅"}
+_SYMBOLS |= {r"\mid": "|", r"\vert": "|", r"\lvert": "|", r"\rvert": "|"}
+_SYMBOLS |= {r"\langle": "(", r"\rangle": ")", r"\lt": "<", r"\gt": ">", r"\approx": "≈"}
+
+
+def _digits(match: re.Match[str]) -> str:
+    return re.sub(r"\D", "", match[0])
+
+
 _RESPELL: list[tuple[str, Any]] = [  # applied in order
-    (r"\\\\(\[\w+\])?", " ¶ "),  # a matrix's row break, before its backslashes pass for something else
-    (r"(?<![\d._^])\d{1,3}((,\\! ?|\{,\}|\\,|\\? )\d{3})+(?![\d/])", lambda match: re.sub(r"\D", "", match[0])),
-    (r"\\(left|right|[bB]igg?[lr]?|displaystyle|q?quad|boxed)(?![a-zA-Z])|\\[ ,;:!()\[\]]|\\?\$|[~£€]", " "),
-    (r"\\[dtc](frac|binom)", r"\\\1"),
-    (r"\\(?:mathbf|boldsymbol|operatorname) ?\{([^{}]*)\}", r" \1 "),
+    # A matrix's row break, before its backslashes pass for something else.
+    (r"\\\\(\[\w+\])?", " ¶ "),
+    # Thousands that cannot be a list: 1,\!000 and 1{,}000 and 1\,000 and 1 000.
+    (r"(?<![\d._^])\d{1,3}((,\\! ?|\{,\}|\\,|\\? )\d{3})+(?![\d/])", _digits),
+    # Sizes, spaces, maths delimiters and currency signs say nothing about the value.
+    (
+        r"\\(left|right|[bB]igg?[lr]?|displaystyle|q?quad|boxed)(?![a-zA-Z])"
+        r"|\\[ ,;:!()\[\]]|\\?\$|[~£€]",
+        " ",
+    ),
+    (r"\\[dtc](frac|binom)", r"\\\1"),  # \dfrac is \frac
+    (r"\\(?:mathbf|boldsymbol|operatorname) ?\{([^{}]*)\}", r" \1 "),  # fonts
     (r"\\(?:text[a-z]*|mbox|mathrm) ?\{([^{}]*)\}", r" ~\1 "),  # ~ marks where prose begins
+    # A matrix is \begin ... \end, and so is an array in brackets.
     (r"\\(begin|end)\{[pb]matrix\}", r" \\\1 "),
     (r"[(\[] *\\begin\{array\}\{\w+\}(.*?)\\end\{array\} *[)\]]", r" \\begin \1 \\end "),
-    (r"\s+|¶ *(?=\\end)", " "),
+    (r"\s+|¶ *(?=\\end)", " "),  # single spaces, and no break after the last row
     (r"\^ ?(\\circ|\{ ?\\circ ?\})|\\degree|[ ~]*\bdegrees?\b", "°"),
     (r"[ ~]*\bpercent\b", "%"),
     (r"\\leq?(slant)?(?![a-z])|<=", "≤"),
@@ -87,61 +130,91 @@ _RESPELL: list[tuple[str, Any]] = [  # applied in order
     (r"\*\*", "^"),
     (r"(?<=\d)(\^ ?\{[ ~]*(st|nd|rd|th) *\}|(st|nd|rd|th)\b)", ""),  # 12th
     (r"(?i)(: ?\d\d)[ ~]*([ap])\.? ?m\b", r"\1 ~\2m"),  # a.m. and p.m. act as units
-    (r"[ ~.,]+$", ""),
+    (r"[ ~.,]+$", ""),  # closing punctuation
     (r"^ ?≈|(?<=[\d}]) ?≈ *-?\d[\d.]*(?=[ ~a-z]*$)", ""),  # of 1/3 ≈ 0.33, keep the exact form
-    (r"[ ~,]*for all [a-z]( ?∈ ?\\mathbb ?\{[A-Z]\})?$", ""),
+    (r"[ ~,]*for all [a-z]( ?∈ ?\\mathbb ?\{[A-Z]\})?$", ""),  # f(x) = x for all x ∈ R
     (r"\\mathbb ?\{R\}$", r"(-\\infty, \\infty)"),
-    (r"- ?\\infty", r"\\minusinfty"),  # the infinities are words, so that no arithmetic is done on them
+    (r"- ?\\infty", r"\\minusinfty"),  # the infinities are words: no arithmetic is done on them
     (r"\\\{ ?[a-z] ?[|:](.*?)\\\}", r"\1"),  # the set {x | x > 0} is its condition
     (r"(?<=[a-z]{4}) ?:|≈", "="),  # Maximum: 3
-    (r"([_^]) ?\{ ?(\w) ?\}", r"\1\2 "),
-    (r"(?<=\d)[eE](\d+|[-+]\d\d+)\b", r"*10^{\1}"),
-    (r"(\.\d+|\b1)[eE]([-+]\d)\b", r"\1*10^{\2}"),  # 1e-3 and 2.5e-3, whereas 2e-1 holds Euler's number
+    (r"([_^]) ?\{ ?(\w) ?\}", r"\1\2 "),  # a_{1} is a_1
+    (r"(?<=\d)[eE](\d+|[-+]\d\d+)\b", r"*10^{\1}"),  # 2e3 and 2e-03
+    (r"(\.\d+|\b1)[eE]([-+]\d)\b", r"\1*10^{\2}"),  # 1e-3 and 2.5e-3, but 2e-1 has Euler's number
     (r"(?<![.^_/])\b(\d+) (\d+)/(\d+)", r"\1\\frac{\2}{\3}"),  # 1 1/2
 ]
-_UNIT = re.compile(  # up to three words after the last number: marked as prose, or plainly not variables
-    r"(?:(?<=[\d})])|(?<=\\pi))"
-    r"(?: ?~ ?| (?=[a-z]{3,}s\b|(?:[ckm]m|kg|ft|mph|feet|square|cubic)\b))((?:[a-zA-Z]+\b[ ~./]*){1,3}(?:\^[23] ?)?)$"
+_UNIT = re.compile(
+    r"(?:(?<=[\d})])|(?<=\\pi))"  # after the last number,
+    r"(?: ?~ ?"  # marked as prose,
+    r"| (?=[a-z]{3,}s\b|(?:[ckm]m|kg|ft|mph|feet|square|cubic)\b))"  # or plainly not variables,
+    r"((?:[a-zA-Z]+\b[ ~./]*){1,3}(?:\^[23] ?)?)$"  # up to three words and a power
 )
 _NOT_A_UNIT = re.compile(  # words that change the value before them
-    r"\b([abceiknxyz]|(?i:pi|or|and|not?|if|is|than|more|less|least|most|plus|minus|negative|below|above|over|under"
-    r"|sqrt|root|squared|cubed|factorial|tens|dozens?|hundreds?|thousands?|\w+illions?|half|halves|thirds?"
-    r"|(?!month|length)\w+ths?))\b"
+    r"\b([abceiknxyz]|(?i:pi|or|and|not?|if|is|than|more|less|least|most|plus|minus|negative"
+    r"|below|above|over|under|sqrt|root|squared|cubed|factorial|tens|dozens?|hundreds?|thousands?"
+    r"|\w+illions?|half|halves|thirds?|(?!month|length)\w+ths?))\b"
 )
-_SAME_UNIT = {"centimeter": "cm", "meter": "m", "kilometer": "km", "feet": "ft", "foot": "ft", "inche": "in"}
-_SAME_UNIT |= {"inch": "in", "minute": "min", "kilogram": "kg", "gram": "g", "square": "2", "sq": "2", "cubic": "3"}
-_SAME_UNIT |= {"usd": "dollar"}
+_SAME_UNIT = {"centimeter": "cm", "meter": "m", "kilometer": "km", "kilogram": "kg", "gram": "g"}
+_SAME_UNIT |= {"feet": "ft", "foot": "ft", "inche": "in", "inch": "in", "minute": "min"}
+_SAME_UNIT |= {"square": "2", "sq": "2", "cubic": "3", "usd": "dollar"}
+# A repeating decimal, a decimal or a whole number.
 _NUMBER = re.compile(r"[0-9]*\.[0-9]*\\overline\{[0-9]+\}|[0-9]*\.[0-9]+|[0-9]+")
+# A number, a run of letters, a command or any other character.
+_TOKEN = re.compile(_NUMBER.pattern + r"|\\?[a-zA-Z]+|\\\S|\S")
+# Text whose only commas group one number's thousands: 1,000 but neither (1,000) nor 1,000,5.
+_THOUSANDS = re.compile(r"[^,(\[]*(?<![\d.,])[1-9]\d{0,2}(,\d{3})+(?!\d)[^,]*")
+
+
+def _respell(text: str) -> str:
+    text = " ".join(text.split())
+    # Take a command or a character at a time, so that \in is not found in \infty.
+    text = re.sub(r"\\[a-zA-Z]+|\\.|.", lambda match: _SYMBOLS.get(match[0], match[0]), text)
+    for pattern, replacement in _RESPELL:
+        text = re.sub(pattern, replacement, text)
+    return text
 
 
 def _tokenize(text: str) -> tuple[list[str], set[str]]:
-    """An answer's tokens and the words of its unit, which either side may leave out but not contradict."""
+    """An answer's tokens, and the words of its unit, which may be left out but not contradicted."""
     unit = {"dollar"} if r"\$" in text else set()
-    text = re.sub(r"\\[a-zA-Z]+|\\.|.", lambda match: _SYMBOLS.get(match[0], match[0]), " ".join(text.split()))
-    for pattern, replacement in _RESPELL:
-        text = re.sub(pattern, replacement, text)
-    if (tail := _UNIT.search(text)) and not _NOT_A_UNIT.search(tail[0]):
+    text = _respell(text)
+    tail = _UNIT.search(text)
+    if tail and not _NOT_A_UNIT.search(tail[0]):
         text = text[: tail.start()]
-        unit = {_SAME_UNIT.get(word, word) for word in re.findall(r"([a-z]+?|\d+)s?\b", tail[0].lower())}
+        singulars = re.findall(r"([a-z]+?|\d+)s?\b", tail[0].lower())
+        unit = {_SAME_UNIT.get(word, word) for word in singulars}
     text = text.replace("~", " ")
-    if re.fullmatch(r"[^,(\[]*(?<![\d.,])[1-9]\d{0,2}(,\d{3})+(?!\d)[^,]*", text) and r"\{" not in text:
-        text = text.replace(",", "")  # 1,000 is a number, but (1,000) and 1,000,5 are lists
-    has_inequality = re.search("[<>≤≥]", text)  # then "and" is an intersection, which a list is not
-    text = re.sub(r",? *\bor\b|;" if has_inequality else r",? *\b(or|and)\b|;", ",", text)
+    if _THOUSANDS.fullmatch(text) and r"\{" not in text:
+        text = text.replace(",", "")
+    # Between inequalities "and" is an intersection, which a list is not.
+    joiner = "or" if re.search("[<>≤≥]", text) else "or|and"
     tokens = []
-    for item in text.split(","):
-        if re.fullmatch(r"[a-zA-Z ]+", item) and re.search(r"[a-z]{4}", item):  # a phrase has no case
-            item = item.lower()
-        for token in re.findall(_NUMBER.pattern + r"|\\?[a-zA-Z]+|\\\S|\S", item):
-            if "\\" + token in (*_FUNCTIONS, r"\sqrt", r"\pi"):
-                tokens.append("\\" + token)
-            elif token.isalpha() and len(token) > 1:  # ab and xy are products, but "no" must not equal "on"
-                is_word = (len(token) > 3 or token == item.strip(" {}\\")) and re.search("[eiou]|.a|^[A-Z]", token)
-                tokens += [token.lower()] if is_word else list(token)
-            else:
-                tokens.append(token)
-        tokens.append(",")
+    for item in re.split(rf",? *\b(?:{joiner})\b|[;,]", text):
+        tokens += [*_item_tokens(item), ","]
     return tokens[:-1], unit
+
+
+def _item_tokens(item: str) -> list[str]:
+    is_phrase = re.fullmatch(r"[a-zA-Z ]+", item) and re.search(r"[a-z]{4}", item)
+    if is_phrase:
+        item = item.lower()
+    tokens = []
+    for token in _TOKEN.findall(item):
+        if "\\" + token in (*_FUNCTIONS, r"\sqrt", r"\pi"):
+            tokens.append("\\" + token)
+        elif not token.isalpha() or len(token) == 1:
+            tokens.append(token)
+        elif _is_word(token, item):
+            tokens.append(token.lower())
+        else:
+            tokens.extend(token)  # a product, letter by letter
+    return tokens
+
+
+def _is_word(letters: str, item: str) -> bool:
+    """ab and xy are products, but "no" must not equal "on"."""
+    stands_alone = letters == item.strip(" {}\\")
+    has_vowel_or_capital = re.search("[eiou]|.a|^[A-Z]", letters)
+    return bool(has_vowel_or_capital) and (len(letters) > 3 or stands_alone)
 
 
 # Step 2: tokens to a value, which is a Fraction, an mpmath number, a word or a group of values.
@@ -155,10 +228,13 @@ class _Group(NamedTuple):
 
 
 def _inexact(value: Any) -> Any:
-    """The one door from exact to 300-digit numbers. It refuses whatever rounding could make equal by mistake."""
-    if isinstance(value, Fraction) and value.denominator > 10**200:
-        raise OverflowError("so long a decimal could pass for an irrational number")
-    value = _MP.mpf(value.numerator) / value.denominator if isinstance(value, Fraction) else +value
+    """The one door from exact to 300-digit numbers. It refuses what rounding could make equal."""
+    if isinstance(value, Fraction):
+        if value.denominator > 10**200:
+            raise OverflowError("so long a decimal could pass for an irrational number")
+        value = _MP.mpf(value.numerator) / value.denominator
+    else:
+        value = +value  # raises for words and groups
     if value and not 1e-100 < abs(value) < 1e100:
         raise OverflowError("too large or small to compare safely")
     return value
@@ -171,28 +247,35 @@ def _close(a: Any, b: Any) -> bool:
     return bool(abs(a - b) <= _NOISE * abs(a))
 
 
+_OPERATORS = {"+": operator.add, "-": operator.sub, "*": operator.mul, "/": operator.truediv}
+
+
 def _arithmetic(sign: str, a: Any, b: Any) -> Any:
     if not (isinstance(a, Fraction) and isinstance(b, Fraction)):
         a, b = _inexact(a), _inexact(b)  # also raises for words and groups
     if sign in "+-" and _close(a, b if sign == "-" else -b):
         return Fraction(0)  # and not the rounding error that is left
-    return {"+": operator.add, "-": operator.sub, "*": operator.mul, "/": operator.truediv}[sign](a, b)
+    return _OPERATORS[sign](a, b)
 
 
 def _bits(value: Any) -> int:
-    return value.numerator.bit_length() + value.denominator.bit_length() if isinstance(value, Fraction) else 2000
+    if isinstance(value, Fraction):
+        return value.numerator.bit_length() + value.denominator.bit_length()
+    return 2000
 
 
 def _power(base: Any, exponent: Any) -> Any:
     exact = isinstance(exponent, Fraction)
     if exact and exponent.denominator == 1 and isinstance(base, Fraction):
-        if base not in (0, 1, -1) and (_bits(base) - 2) * abs(exponent) > _MAX_BITS:  # checked before the work is done
+        result_bits = (_bits(base) - 2) * abs(exponent)  # known before the work is done
+        if base not in (0, 1, -1) and result_bits > _MAX_BITS:
             raise OverflowError("power too large")
         return base**exponent
     base = _inexact(base)
     if abs(exponent) > _MAX_BITS:
         raise OverflowError("power too large")
-    if exact and exponent.denominator % 2 and not base.imag and base.real < 0:  # the cube root of -8 is -2
+    is_odd_root = exact and exponent.denominator % 2
+    if is_odd_root and not base.imag and base.real < 0:  # the cube root of -8 is -2
         return (-1) ** (exponent.numerator % 2) * (-base) ** _inexact(exponent)
     return base ** _inexact(exponent)
 
@@ -200,18 +283,21 @@ def _power(base: Any, exponent: Any) -> Any:
 def _floor(value: Any) -> Fraction:
     if isinstance(value, Fraction):
         return Fraction(math.floor(value))
-    return Fraction(int(_MP.floor(value + _NOISE * abs(value))))  # log_2(8) may come out as 2.999...
+    return Fraction(
+        int(_MP.floor(value + _NOISE * abs(value)))
+    )  # log_2(8) may come out as 2.999...
 
 
 def _factorial(value: Any) -> Fraction:
-    if value != (whole := _floor(value)) or whole > 3000:
+    whole = _floor(value)
+    if value != whole or whole > 3000:
         raise ValueError("factorial of a fraction, or too large")
     return Fraction(math.factorial(int(whole)))
 
 
 @lru_cache(maxsize=4096)
 def _variable(name: str, point: int) -> Fraction:
-    """A fixed value for a name. Counting letters are whole, so that floor((n+1)/2) = ceil(n/2); the rest are not."""
+    """A fixed value for a name. Counting letters are whole, so that ⌊(n+1)/2⌋ = ⌈n/2⌉."""
     size = random.Random(name).sample(_SIZES, len(_SIZES))[point]
     if name in ("d", "j", "k", "m", "n", "N"):
         return Fraction(size)
@@ -220,33 +306,49 @@ def _variable(name: str, point: int) -> Fraction:
     return sign * size * Fraction(rng.randrange(1, 2**20, 2), 2**20)
 
 
-_FUNCTIONS = {"\\" + name: getattr(_MP, name) for name in ("sin", "cos", "tan", "cot", "sec", "csc", "exp", "ln")}
-_FUNCTIONS |= {r"\log": _MP.ln, r"\arcsin": _MP.asin, r"\arccos": _MP.acos, r"\arctan": _MP.atan}
-_CONSTANTS = {r"\pi": +_MP.pi, "e": +_MP.e, "i": _MP.j, r"\infty": "∞", r"\minusinfty": "-∞", "∅": _Group("set", [])}
-_GREEK = "alpha|beta|gamma|delta|epsilon|theta|lambda|mu|nu|rho|sigma|tau|phi|varphi|psi|omega|ell|hbar"
-_LETTER = rf"(?:[a-zA-Z]|\\(?i:{_GREEK}))"
-_VARIABLE = re.compile(rf"{_LETTER}(?: _ (?:\{{[^{{}}]*\}}|\S+))?(?= |$)")  # on tokens joined by spaces
-_NAME = re.compile(  # x, a_n, f(x), ∠ABC, maximum or (x, y), about to be given a value
-    rf"(?:(?:{_VARIABLE.pattern}|(?:\\angle )?[A-Z](?: [A-Z])+|[a-z]{{4,}})(?: \( \w+(?: , \w+)* \))?"
-    rf"|\( {_LETTER}(?: , {_LETTER})+ \))(?= [=∈] )"
+_FUNCTIONS = {r"\sin": _MP.sin, r"\cos": _MP.cos, r"\tan": _MP.tan}
+_FUNCTIONS |= {r"\csc": _MP.csc, r"\sec": _MP.sec, r"\cot": _MP.cot}
+_FUNCTIONS |= {r"\arcsin": _MP.asin, r"\arccos": _MP.acos, r"\arctan": _MP.atan}
+_FUNCTIONS |= {r"\exp": _MP.exp, r"\ln": _MP.ln, r"\log": _MP.ln}
+_CONSTANTS = {r"\pi": +_MP.pi, "e": +_MP.e, "i": _MP.j}
+_CONSTANTS |= {r"\infty": "∞", r"\minusinfty": "-∞", "∅": _Group("set", [])}
+_FENCES = {  # an opener's closer, and what the pair does
+    "{": ("}", lambda x: x),
+    "|": ("|", abs),
+    r"\lfloor": (r"\rfloor", _floor),
+    r"\lceil": (r"\rceil", lambda x: -_floor(-x)),
+}
+
+# These patterns read tokens joined by spaces.
+_GREEK = "alpha|beta|gamma|delta|epsilon|theta|lambda|mu|nu|rho|sigma|tau|phi|varphi|psi|omega"
+_LETTER = rf"(?:[a-zA-Z]|\\(?i:{_GREEK}|ell|hbar))"
+_VARIABLE = re.compile(rf"{_LETTER}(?: _ (?:\{{[^{{}}]*\}}|\S+))?(?= |$)")  # x, a_1 or a_{n+1}
+_NAME = re.compile(
+    rf"(?:(?:{_VARIABLE.pattern}|(?:\\angle )?[A-Z](?: [A-Z])+|[a-z]{{4,}})"  # x, ∠ABC or maximum,
+    r"(?: \( \w+(?: , \w+)* \))?"  # perhaps with arguments as in f(x),
+    rf"|\( {_LETTER}(?: , {_LETTER})+ \))"  # or else (x, y),
+    r"(?= [=∈] )"  # about to be given a value
 )
-_FENCES = {"{": ("}", lambda x: x), "|": ("|", abs), r"\lfloor": (r"\rfloor", _floor)}
-_FENCES |= {r"\lceil": (r"\rceil", lambda x: -_floor(-x))}
-_PLAIN_FRACTION = re.compile(r"\\frac (\d\d |(\d |\{ \d+ \} ){2})")
+_PLAIN_FRACTION = re.compile(r"\\frac (\d\d |(\d |\{ \d+ \} ){2})")  # \frac12 or \frac{1}{2}
+# A number, a letter, an opening bracket, or a command that closes nothing.
 _FACTOR_START = re.compile(r"[\w.({].*|\\(?!rfloor|rceil|end)[a-zA-Z]+")
 
 
 class _Parser:
-    """Recursive descent that computes as it reads: one method for each level of precedence, loosest first."""
+    """Recursive descent that computes as it reads: a method for each precedence, loosest first."""
 
     def __init__(self, tokens: list[str], scale: bool) -> None:
-        self.source, self.work = tokens, 0
+        self.source = tokens
+        self.work = 0
         self.scale = scale  # whether % and ° multiply, or are mere marks
         self.signs = ["+"]  # what the next ± stands for
         self.seen: list[Fraction] = []  # the values of the variables met so far
 
     def value_at(self, point: int) -> Any:
-        self.tokens, self.point, self.seen, self.in_function = list(self.source), point, [], 0
+        self.tokens = list(self.source)
+        self.point = point
+        self.seen = []
+        self.in_function = 0
         return self.listing("")
 
     def peek(self) -> str:
@@ -258,8 +360,10 @@ class _Parser:
 
     def take_pattern(self, pattern: re.Pattern[str]) -> str:
         match = pattern.match(" ".join(self.tokens[:30]))
-        del self.tokens[: len(match[0].split()) if match else 0]
-        return match[0] if match else ""
+        if not match:
+            return ""
+        del self.tokens[: len(match[0].split())]
+        return match[0]
 
     def until(self, closer: str, value: Any) -> Any:
         """Pass a value on, provided that its closing token comes next."""
@@ -270,8 +374,9 @@ class _Parser:
 
     def spend(self, value: Any) -> Any:
         """Every result passes through here, so the total work is bounded without a clock."""
-        self.work += 300 + _bits(value) + _bits(value) ** 2 // 10_000  # reducing a fraction takes quadratic time
-        if self.work > _MAX_WORK or _bits(value) > _MAX_BITS:
+        bits = _bits(value)
+        self.work += 300 + bits + bits**2 // 10_000  # reducing a fraction takes quadratic time
+        if self.work > _MAX_WORK or bits > _MAX_BITS:
             raise OverflowError("too much work")
         return value if isinstance(value, Fraction | str | _Group) else _inexact(value)
 
@@ -282,17 +387,19 @@ class _Parser:
         return items
 
     def listing(self, closer: str) -> Any:
-        """Lists, sets and unions have no order. An item with a ± is read twice, once for each sign."""
+        """Lists, sets and unions have no order. An item with a ± is read once for each sign."""
         items: list[Any] = []
         while not items or self.take(",", "∪"):
-            self.signs, before = ["+"], list(self.tokens)
+            self.signs = ["+"]
+            before = list(self.tokens)
             items.append(self.relation())
             if not self.signs:
-                self.signs, self.tokens = ["-"], before
+                self.signs = ["-"]
+                self.tokens = before
                 items.append(self.relation())
         self.signs = ["+"]
-        if "∪" in self.source:  # {1} ∪ {2, 3} is {1, 2, 3}
-            items = [part for item in items for part in (item.items if _kind(item) == "set" else [item])]
+        if "∪" in self.source:
+            items = _union(items)
         return self.until(closer, items[0] if len(items) == 1 else _Group("set", items))
 
     def relation(self) -> Any:
@@ -304,23 +411,37 @@ class _Parser:
             signs.append(sign)
             sides.append(self.ratio())
         if set(signs) <= {"="}:  # 1/2 = 0.5 is one value, and x + y = 1 an equation
-            return sides[-1] if all(_close(side, sides[-1]) for side in sides[:-1]) else _Group("=", sides)
+            is_one_value = all(_close(side, sides[-1]) for side in sides[:-1])
+            return sides[-1] if is_one_value else _Group("=", sides)
+        return self.inequality(sides, signs)
+
+    def inequality(self, sides: list[Any], signs: list[str]) -> _Group:
+        """A bound on a lone variable names an interval: x < 3 is -∞ < x < 3."""
         if set(signs) <= {">", "≥"}:
-            sides, signs = sides[::-1], ["<" if sign == ">" else "≤" for sign in reversed(signs)]
-        unknown = [any(side is value for value in self.seen) for side in sides]
-        if len(sides) == 2:  # x < 3 is -∞ < x < 3, and a bound on a lone variable names an interval
-            if sum(unknown) != 1:
-                return _Group(signs[0], [_arithmetic("-", *sides)])
-            sides, signs = (["-∞", *sides], ["<", *signs]) if unknown[0] else ([*sides, "∞"], [*signs, "<"])
-        (low, middle, high), (left, right) = sides, signs
-        interval = _Group({"<": "(", "≤": "["}[left] + {"<": ")", "≤": "]"}[right], [low, high])
-        return _Group("named" if len(unknown) == 2 or unknown[1] else "<", [middle, interval])
+            sides = sides[::-1]
+            signs = ["<" if sign == ">" else "≤" for sign in reversed(signs)]
+        unknown = [self.is_variable(side) for side in sides]
+        if unknown == [True, False]:
+            sides, signs = ["-∞", *sides], ["<", *signs]
+        elif unknown == [False, True]:
+            sides, signs = [*sides, "∞"], [*signs, "<"]
+        elif len(sides) == 2:
+            return _Group(signs[0], [_arithmetic("-", *sides)])
+        low, middle, high = sides
+        opener = {"<": "(", "≤": "["}[signs[0]]
+        closer = {"<": ")", "≤": "]"}[signs[1]]
+        interval = _Group(opener + closer, [low, high])
+        return _Group("named" if self.is_variable(middle) else "<", [middle, interval])
+
+    def is_variable(self, value: Any) -> bool:
+        return any(value is variable for variable in self.seen)
 
     def ratio(self) -> Any:
         value = self.sum()
         if not self.take(":"):
             return value
-        if re.fullmatch(r"[0-5]\d", self.peek()) and value in range(25):  # 4:30 is a time, and not 2:15
+        has_minutes = re.fullmatch(r"[0-5]\d", self.peek())
+        if has_minutes and value in range(25):  # 4:30 is a time, and not 2:15
             return _Group("time", [value, self.sum()])
         return self.spend(_arithmetic("/", value, self.sum()))
 
@@ -342,12 +463,14 @@ class _Parser:
 
     def factor(self) -> Any:
         if sign := self.take("+", "-", "±"):
-            sign = self.signs.pop() if sign == "±" else sign  # a second ± raises: are the two linked or not?
+            if sign == "±":
+                sign = self.signs.pop()  # a second ± raises: are the two linked or not?
             return self.factor() if sign == "+" else -self.factor()
         value = self.atom()
         while mark := self.take("^", "!", "%", "°"):
             if mark == "^":
-                value = _power(value, -self.atom(False) if self.take("-") else self.atom(False))
+                exponent = -self.atom(False) if self.take("-") else self.atom(False)
+                value = _power(value, exponent)
             elif mark == "!":
                 value = _factorial(value)
             elif self.scale or self.in_function:  # sin 30° is never sin 30
@@ -365,13 +488,16 @@ class _Parser:
         if self.peek() in _CONSTANTS:
             return _CONSTANTS[self.tokens.pop(0)]
         if name := self.take_pattern(_VARIABLE):
-            is_call = name in ("f", "g") and self.peek() == "("  # as a product, f(x + 1) would equal f(x) + f(1)
+            # As a product, f(x + 1) would equal f(x) + f(1).
+            is_call = name in ("f", "g") and self.peek() == "("
             return self.variable(f"{name}({self.atom()})" if is_call else name)
         token = self.tokens.pop(0)
         if token in _FUNCTIONS:
             return self.spend(self.function(token))
         if token in _FENCES:
-            return self.spend(_FENCES[token][1](self.until(_FENCES[token][0], self.relation())))
+            closer, apply = _FENCES[token]
+            inside = self.until(closer, self.relation())
+            return self.spend(apply(inside))
         if token in ("(", "["):
             items = self.separated(self.relation, ",")
             kind = token + (self.take("]") or self.until(")", ")"))
@@ -387,21 +513,30 @@ class _Parser:
             index = self.until("]", self.sum()) if self.take("[") else Fraction(2)
             return self.spend(_power(self.in_domain(self.atom(False)), 1 / index))
         if token == r"\begin":
-            rows = self.until(r"\end", self.separated(lambda: _Group("row", self.separated(self.sum, "&")), "¶"))
-            is_vector = all(len(row.items) == 1 for row in rows)
-            return _Group("()", [row.items[0] for row in rows]) if is_vector else _Group("matrix", rows)
+            return self.matrix()
         if token.isalpha():
             return token
         raise ValueError(f"cannot read {token!r}")
+
+    def matrix(self) -> _Group:
+        rows = self.until(r"\end", self.separated(self.row, "¶"))
+        if all(len(row.items) == 1 for row in rows):  # a column vector is a tuple
+            return _Group("()", [row.items[0] for row in rows])
+        return _Group("matrix", rows)
+
+    def row(self) -> _Group:
+        return _Group("row", self.separated(self.sum, "&"))
 
     def number(self, may_be_mixed: bool) -> Fraction:
         digits, _, cycle = self.tokens.pop(0).rstrip("}").partition(r"\overline{")
         value = Fraction(digits + "0" if digits.endswith(".") else digits)
         if cycle:
-            value += Fraction(int(cycle), (10 ** len(cycle) - 1) * 10 ** len(digits.partition(".")[2]))
+            places = len(digits.partition(".")[2])
+            value += Fraction(int(cycle), (10 ** len(cycle) - 1) * 10**places)
         if may_be_mixed and _NUMBER.fullmatch(self.peek()):
             raise ValueError("two numbers in a row are a hedge, not a product")
-        if may_be_mixed and digits.isdigit() and _PLAIN_FRACTION.match(" ".join(self.tokens[:7]) + " "):
+        ahead = " ".join(self.tokens[:7]) + " "
+        if may_be_mixed and digits.isdigit() and _PLAIN_FRACTION.match(ahead):
             part = self.atom()
             return value + part if part < 1 else value * part  # 1½ is a sum
         return value
@@ -422,60 +557,94 @@ class _Parser:
 
     def function(self, name: str) -> Any:
         base = self.argument() if name == r"\log" and self.take("_") else None
-        exponent = self.argument() if self.take("^") else Fraction(1)  # sin^-1 is no power, and raises below
+        exponent = self.argument() if self.take("^") else Fraction(1)
         self.in_function += 1
-        value = self.atom() if self.peek() in "({" else self.product(*_FUNCTIONS, "*", "/")  # sin 2x cos x
+        # With no bracket the argument runs to the next function or operator: sin 2x cos x.
+        value = self.atom() if self.peek() in "({" else self.product(*_FUNCTIONS, "*", "/")
         self.in_function -= 1
-        value = self.spend(self.spend(_inexact(value)))  # twice, since a function is the dearest step
-        if exponent < 0 or (abs(value) > 1e6 and name not in (r"\ln", r"\log")):
+        value = self.spend(self.spend(_inexact(value)))  # twice: a function is the dearest step
+        is_logarithm = name in (r"\ln", r"\log")
+        if exponent < 0 or (abs(value) > 1e6 and not is_logarithm):  # sin^-1 is no power
             raise ValueError("ambiguous or too large")
-        result = _FUNCTIONS[name](self.in_domain(value) if name in (r"\ln", r"\log") else value)
-        if name == r"\log":  # with no base it may be e or 10, so only what holds in every base is accepted
-            result /= _MP.ln(_inexact(abs(self.variable("base")) if base is None else base))
-        return _power(Fraction(0) if abs(result) < _NOISE and name != r"\exp" else result, exponent)  # sin π is 0
+        result = _FUNCTIONS[name](self.in_domain(value) if is_logarithm else value)
+        if name == r"\log":
+            if base is None:  # it may be e or 10, so only what holds in every base is accepted
+                base = abs(self.variable("base"))
+            result /= _MP.ln(_inexact(base))
+        if abs(result) < _NOISE and name != r"\exp":  # sin π is 0
+            result = Fraction(0)
+        return _power(result, exponent)
+
+
+def _union(items: list[Any]) -> list[Any]:
+    """{1} ∪ {2, 3} is {1, 2, 3}."""
+    members: list[Any] = []
+    for item in items:
+        members += item.items if _kind(item) == "set" else [item]
+    return members
 
 
 # Step 3: compare values.
 
 
 def _kind(value: Any) -> str:
-    return value.kind if isinstance(value, _Group) else "word" if isinstance(value, str) else "number"
+    if isinstance(value, _Group):
+        return value.kind
+    return "word" if isinstance(value, str) else "number"
+
+
+def _all_are(kind: str, values: list[Any]) -> bool:
+    return all(_kind(value) == kind for value in values)
 
 
 def _same(a: Any, b: Any) -> bool:
-    a, b = sorted([a, b], key=lambda value: (_kind(value) != "named", _kind(value) != "set"))  # halves the cases
+    # A named value comes first, or else a set, which halves the cases.
+    a, b = sorted([a, b], key=lambda value: (_kind(value) != "named", _kind(value) != "set"))
     kinds = _kind(a), _kind(b)
-    if set(kinds) <= {"named", "="} and all(_kind(side) == "number" for side in a.items + b.items):
-        left, right = _arithmetic("-", *a.items), _arithmetic("-", *b.items)  # terms may cross the equals sign
+    if set(kinds) <= {"named", "="} and _all_are("number", a.items + b.items):
+        left = _arithmetic("-", *a.items)  # terms may cross the equals sign
+        right = _arithmetic("-", *b.items)
         return _close(left, right) or _close(left, -right)
     if kinds[0] == "named" != kinds[1]:  # x = 3 answers the same question as 3
         return _same(a.items[1], b)
-    if kinds == ("set", "()") and all(_kind(item) == "named" for item in a.items):  # x = 1, y = 2 is (1, 2)
+    if kinds == ("set", "()") and _all_are("named", a.items):  # x = 1, y = 2 is (1, 2)
         names = [item.name for item in a.items]
         return names == sorted(set(names)) and _same(_Group("()", a.items), b)
+    if kinds == ("number", "number"):
+        return _close(a, b)
     if kinds[0] != kinds[1] or not isinstance(a, _Group):
-        return _close(a, b) if kinds == ("number", "number") else a == b
+        return a == b
     if len(a.items) != len(b.items):
         return False
-    if a.kind != "set":
-        return all(map(_same, a.items, b.items))
-    unmatched = list(b.items)
-    for item in a.items:
-        if (index := next((i for i, other in enumerate(unmatched) if _same(item, other)), None)) is None:
+    if a.kind == "set":
+        return _same_in_any_order(a.items, b.items)
+    return all(map(_same, a.items, b.items))
+
+
+def _same_in_any_order(ours: list[Any], theirs: list[Any]) -> bool:
+    unmatched = list(theirs)
+    for item in ours:
+        for index, other in enumerate(unmatched):
+            if _same(item, other):
+                del unmatched[index]
+                break
+        else:
             return False
-        del unmatched[index]
     return True
 
 
+_UNREADABLE = (ArithmeticError, ValueError, TypeError, LookupError, AttributeError, RecursionError)
+
+
 def _agree(ours: _Parser, theirs: _Parser) -> bool:
-    """Formulas must agree at every point where both are defined, and there must be several such points."""
+    """Formulas must agree wherever both are defined, and that must be at several points."""
     agreed = 0
     for point in range(len(_SIZES)):
         try:
             if not _same(theirs.value_at(point), ours.value_at(point)):
                 return False
             agreed += 1
-        except (ArithmeticError, ValueError, TypeError, LookupError, AttributeError, RecursionError):
+        except _UNREADABLE:
             pass  # unreadable, or undefined at this point
         if point == 0 and not ours.seen and not theirs.seen:
             return agreed == 1
