@@ -61,13 +61,17 @@ def eventually(condition: Callable[[], object]) -> None:
         time.sleep(0.02)
 
 
-def run_copy(folder: Path, script: str, old: str = "", new: str = "", python: str = sys.executable) -> tuple[str, str]:
+def run_copy(
+    folder: Path, script: str, old: str = "", new: str = "", python: str = sys.executable
+) -> tuple[str, str]:
     """Run a script beside a lone copy of the sandbox, with one fault edited into the copy if asked."""
     source = Path(sandbox.__file__).read_text()
     assert old in source
     (folder / "sandbox.py").write_text(source.replace(old, new))
     command = [python, "-c", f"from sandbox import *\n{script}"]
-    done = subprocess.run(command, cwd=folder, env=os.environ | {"PYTHONPATH": str(folder)}, capture_output=True)
+    done = subprocess.run(
+        command, cwd=folder, env=os.environ | {"PYTHONPATH": str(folder)}, capture_output=True
+    )
     return done.stdout.decode(), done.stderr.decode()
 
 
@@ -94,7 +98,10 @@ def test_docstring_example() -> None:
         ("if __name__ == '__main__':\n    print(eval('2 + 2'))", "4\n"),
         ("import sys; print(1); print(2, file=sys.stderr); sys.exit()", "1\n"),
         ("(n for n in [])", "<generator object <genexpr> at 0x...>\n"),
-        ("from sympy import *; x = symbols('x'); solve(x**2 - 5*x + 6), integrate(x, (x, 0, 1))", "([2, 3], 1/2)\n"),
+        (
+            "from sympy import *; x = symbols('x'); solve(x**2 - 5*x + 6), integrate(x, (x, 0, 1))",
+            "([2, 3], 1/2)\n",
+        ),
         ("import numpy as np; a = np.ones((300, 300)); (a @ a).sum()", "27000000.0\n"),
     ],
 )
@@ -105,17 +112,28 @@ def test_useful_programs(box: Sandbox, code: str, output: str) -> None:
 def test_scipy_loads_behind_the_locks(box: Sandbox) -> None:
     if "ModuleNotFoundError" in box.run("import scipy").output:
         pytest.skip("scipy is optional")
-    assert box.run("from scipy.integrate import quad; round(quad(lambda x: x, 0, 2)[0])") == ("ok", "2\n")
+    assert box.run("from scipy.integrate import quad; round(quad(lambda x: x, 0, 2)[0])") == (
+        "ok",
+        "2\n",
+    )
 
 
 @pytest.mark.parametrize(
     ("code", "start", "end"),
     [
-        ("def f():\n    return [][0]\nprint(7, end='')\nf()", "7\nIndexError", "(line 2: return [][0])"),
+        (
+            "def f():\n    return [][0]\nprint(7, end='')\nf()",
+            "7\nIndexError",
+            "(line 2: return [][0])",
+        ),
         ("x = 1\ny = (", "SyntaxError", "(line 2: y = ()"),
         ("x = 1\nreturn x", "SyntaxError", "(line 2: return x)"),
         ("x = 1\neval('1 +')", "SyntaxError", "(line 2: eval('1 +'))"),
-        ("import sympy\nsympy.Matrix([[0]]).inv()", "NonInvertible", "(line 2: sympy.Matrix([[0]]).inv())"),
+        (
+            "import sympy\nsympy.Matrix([[0]]).inv()",
+            "NonInvertible",
+            "(line 2: sympy.Matrix([[0]]).inv())",
+        ),
         ("from re import nothing", "ImportError", "from 're' (line 1: from re import nothing)"),
         ("import os", "ImportError: os is not available", "(line 1: import os)"),
         ("from os.path import *", "ImportError: os.path is not available", ")"),
@@ -140,16 +158,23 @@ def test_real_programs_match_cold_python(box: Sandbox) -> None:
     if not (DATA / "programs.jsonl").exists():
         pytest.skip("needs programs.jsonl")
     rows = map(json.loads, (DATA / "programs.jsonl").read_text().strip().split("\n"))
-    scripts = [row["code"] for row in rows if row["style"] == "script" and not row["recorded_error"]]
+    scripts = [
+        row["code"] for row in rows if row["style"] == "script" and not row["recorded_error"]
+    ]
     for code in random.Random(0).sample(scripts, 5):
-        plain = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, timeout=60)
+        plain = subprocess.run(
+            [sys.executable, "-c", code], capture_output=True, text=True, timeout=60
+        )
         assert box.run(code) == ("ok", plain.stdout)
 
 
 def test_a_batch_is_in_order() -> None:
     rng = random.Random(0)
     numbers = [rng.randrange(100) for _ in range(30)]
-    codes = [f"import math, time; time.sleep({n % 3 / 100}); math.prod(range(1, {n} + 1))" for n in numbers]
+    codes = [
+        f"import math, time; time.sleep({n % 3 / 100}); math.prod(range(1, {n} + 1))"
+        for n in numbers
+    ]
     with Sandbox(timeout=20, workers=3) as box:
         assert box.run_batch(codes) == [("ok", f"{math.factorial(n)}\n") for n in numbers]
         assert box.run_batch([]) == []
@@ -159,17 +184,24 @@ def test_a_batch_runs_in_parallel() -> None:
     code = "import time; start = time.time(); time.sleep(1); print(start, time.time())"
     with Sandbox(timeout=20, workers=2) as box:
         box.run_batch(["import time; time.sleep(0.1)"] * 2)
-        starts, ends = zip(*(map(float, result.output.split()) for result in box.run_batch([code] * 2)))
+        starts, ends = zip(
+            *(map(float, result.output.split()) for result in box.run_batch([code] * 2))
+        )
     assert max(starts) < min(ends)
 
 
 def test_nothing_carries_over(box: Sandbox) -> None:
     assert box.run("import math, sympy; x = math.pi = sympy.pi = 3").status == "ok"
-    assert box.run("import math, sympy; math.pi, sympy.pi, 'x' in globals()").output == f"({math.pi}, pi, False)\n"
+    assert (
+        box.run("import math, sympy; math.pi, sympy.pi, 'x' in globals()").output
+        == f"({math.pi}, pi, False)\n"
+    )
 
 
 def test_output_is_the_same_in_every_call_and_run(box: Sandbox) -> None:
-    code = "import random, numpy, sympy\nrandom.random(), numpy.random.rand(), list(set('abcdefgh'))"
+    code = (
+        "import random, numpy, sympy\nrandom.random(), numpy.random.rand(), list(set('abcdefgh'))"
+    )
     code += ", sympy.randprime(1, 10**9), sympy.Dummy().dummy_index, object()"
     with Sandbox(timeout=20, workers=1) as other:
         first, second, third = box.run(code), box.run(code), other.run(code)
@@ -187,7 +219,10 @@ def test_long_output_keeps_both_ends(box: Sandbox) -> None:
 @linux
 def test_no_layer_is_skipped_on_a_kernel_that_has_them(box: Sandbox) -> None:
     """Without this, a fault that switched a layer off would only make the guard tests skip."""
-    if ctypes.CDLL(None).syscall(444, None, 0, 1) < 1 or os.uname().machine not in ("x86_64", "aarch64"):
+    if ctypes.CDLL(None).syscall(444, None, 0, 1) < 1 or os.uname().machine not in (
+        "x86_64",
+        "aarch64",
+    ):
         pytest.skip("this machine lacks a layer")
     assert box._missing == b"\n"
 
@@ -213,7 +248,13 @@ def test_a_project_with_a_venv_inside_stays_unreadable(box: Sandbox, tmp_path: P
     (packages / "project.pth").write_text(str(tmp_path))  # what an editable install leaves
     for folder in (tmp_path, packages):
         (folder / "answers.txt").write_text("12345")
-    codes = ["6 * 7", *(f"{ESCAPE}os.open('{folder}/answers.txt', os.O_RDONLY)" for folder in (tmp_path, packages))]
+    codes = [
+        "6 * 7",
+        *(
+            f"{ESCAPE}os.open('{folder}/answers.txt', os.O_RDONLY)"
+            for folder in (tmp_path, packages)
+        ),
+    ]
     script = f"with Sandbox(20) as box: print(*(result.output[:15] for result in box.run_batch({codes})))"
     output, _ = run_copy(tmp_path, script, python=str(tmp_path / "venv/bin/python"))
     assert output.split() == ["42", "PermissionError", "PermissionError"]
@@ -255,7 +296,9 @@ def test_no_sockets(box: Sandbox) -> None:
 def test_other_processes_are_out_of_reach(box: Sandbox) -> None:
     require(box, "seccomp")
     require(box, "Landlock")
-    with subprocess.Popen([sys.executable, "-c", "import sys; sys.stdin.read()"], stdin=subprocess.PIPE) as victim:
+    with subprocess.Popen(
+        [sys.executable, "-c", "import sys; sys.stdin.read()"], stdin=subprocess.PIPE
+    ) as victim:
         attempts = [
             "os.fork()",
             "os.execv(sys.executable, [sys.executable, '-c', ''])",
@@ -272,19 +315,37 @@ def test_other_processes_are_out_of_reach(box: Sandbox) -> None:
 def test_no_secrets_or_descriptors_are_inherited(monkeypatch: pytest.MonkeyPatch) -> None:
     monkeypatch.setenv("TEST_TOKEN", "made-up")
     with Sandbox(timeout=20) as box:
-        assert box.run(ESCAPE + "'TEST_TOKEN' in os.environ, 'torch' in sys.modules").output == "(False, False)\n"
-        assert box.run(ESCAPE + "[fd for fd in range(99) if os.path.exists(fd)]").output == "[0, 1, 2]\n"
+        assert (
+            box.run(ESCAPE + "'TEST_TOKEN' in os.environ, 'torch' in sys.modules").output
+            == "(False, False)\n"
+        )
+        assert (
+            box.run(ESCAPE + "[fd for fd in range(99) if os.path.exists(fd)]").output
+            == "[0, 1, 2]\n"
+        )
 
 
 @linux
 def test_time_outs_and_crashes_leave_nothing_behind() -> None:
-    stubborn = ESCAPE + "signal = load('signal'); signal.pthread_sigmask(0, signal.valid_signals())\nwhile True: pass"
+    stubborn = (
+        ESCAPE
+        + "signal = load('signal'); signal.pthread_sigmask(0, signal.valid_signals())\nwhile True: pass"
+    )
     endless = [stubborn, "import time; time.sleep(99)", "while True: print(1)"]
     others, descriptors = descendants(os.getpid()), len(os.listdir("/proc/self/fd"))
     with Sandbox(timeout=0.25, workers=1) as box:
         (worker,) = descendants(os.getpid()) - others
-        assert box.run_batch(endless) == [("timeout", "TimeoutError: the program ran for more than 0.25 seconds")] * 3
-        box.run_batch([ESCAPE + "load('ctypes').string_at(0)", ESCAPE + "os.close(0); os.close(1)\nwhile 1: pass"] * 5)
+        assert (
+            box.run_batch(endless)
+            == [("timeout", "TimeoutError: the program ran for more than 0.25 seconds")] * 3
+        )
+        box.run_batch(
+            [
+                ESCAPE + "load('ctypes').string_at(0)",
+                ESCAPE + "os.close(0); os.close(1)\nwhile 1: pass",
+            ]
+            * 5
+        )
         assert descendants(os.getpid()) - others == {worker}
         assert len(os.listdir(f"/proc/{worker}/fd")) == 3
     assert descendants(os.getpid()) == others and len(os.listdir("/proc/self/fd")) == descriptors
@@ -319,7 +380,9 @@ print(fork, flush=True)
 box.run("import time; time.sleep(99)")
 """
     command, pipe = [sys.executable, "-W", "ignore", "-c", script], subprocess.PIPE
-    with subprocess.Popen(command, cwd=tmp_path, stdin=pipe, stdout=pipe, stderr=pipe, start_new_session=True) as run:
+    with subprocess.Popen(
+        command, cwd=tmp_path, stdin=pipe, stdout=pipe, stderr=pipe, start_new_session=True
+    ) as run:
         assert run.stdout
         fork = int(run.stdout.readline())
         eventually(lambda: len(descendants(run.pid) - {fork}) == 2)
@@ -328,26 +391,32 @@ box.run("import time; time.sleep(99)")
             os.killpg(run.pid, signal.SIGINT)
         else:
             run.kill()
-        eventually(lambda: all(state == "Z" for pid, (state, _) in processes().items() if pid in family))
+        eventually(
+            lambda: all(state == "Z" for pid, (state, _) in processes().items() if pid in family)
+        )
         assert run.communicate()[1] == b""
 
 
 @pytest.mark.parametrize(
     ("old", "new", "layers"),
     [
-        ('"syscall", 444', '"syscall", -1', ["Landlock"]),
-        ('"prctl", 22', '"prctl", -1', ["seccomp"]),
+        ("_CREATE_RULESET = 444", "_CREATE_RULESET = -1", ["Landlock"]),
+        ("_PR_SET_SECCOMP = 22", "_PR_SET_SECCOMP = -1", ["seccomp"]),
         ('sys.platform != "linux"', "True", ["Landlock", "seccomp"]),
     ],
 )
-def test_a_missing_layer_is_named_once(tmp_path: Path, old: str, new: str, layers: list[str]) -> None:
+def test_a_missing_layer_is_named_once(
+    tmp_path: Path, old: str, new: str, layers: list[str]
+) -> None:
     script = "with Sandbox(20, workers=2) as box: print(*(r.output for r in box.run_batch(['1 + 1'] * 4)))"
     output, errors = run_copy(tmp_path, script, old, new)
     assert output.split() == ["2"] * 4
     assert errors.count("Not enforced") == 1 and all(f"no {layer}" in errors for layer in layers)
 
 
-@pytest.mark.parametrize("line", ["packages = _warm_up(heavy)", "os.close(other_end)", "random.seed(0)"])
+@pytest.mark.parametrize(
+    "line", ["packages = _warm_up(heavy)", "os.close(other_end)", "random.seed(0)"]
+)
 def test_a_broken_sandbox_raises(tmp_path: Path, line: str) -> None:
     _, errors = run_copy(tmp_path, "Sandbox(20)", f"  {line}", "  raise RuntimeError")
     assert errors.splitlines()[-1].startswith("sandbox.SandboxError")
@@ -360,7 +429,8 @@ def test_a_layer_lost_in_mid_run_raises() -> None:
 
 
 @pytest.mark.parametrize(
-    "options", [{"timeout": 0}, {"timeout": math.nan}, {"workers": 0}, {"memory_mb": 1}, {"max_output": 0}]
+    "options",
+    [{"timeout": 0}, {"timeout": math.nan}, {"workers": 0}, {"memory_mb": 1}, {"max_output": 0}],
 )
 def test_bad_options(options: dict) -> None:
     with pytest.raises(ValueError):
