@@ -1,9 +1,11 @@
 """Problems to train on: a question and the answer that its reward is checked against.
 
-A loader is part of the reward. A misread answer punishes every correct rollout, and a test question in the training
-set fakes progress. So this file stops at what is broken, says aloud what it skips, and splits SVAMP by story.
+A loader is part of the reward. A misread answer punishes every correct rollout, and a test question
+in the training set fakes progress. So this file stops at what is broken, says aloud what it skips,
+and splits SVAMP by story.
 
-`load` takes a name such as "MATH-500" (downloaded once), or the path of a JSONL, JSON, CSV, TSV or Parquet file:
+`load` takes a name such as "MATH-500" (downloaded once), or the path of a JSONL, JSON, CSV, TSV or
+Parquet file:
 
 >>> import pathlib, tempfile
 >>> with tempfile.TemporaryDirectory() as folder:
@@ -35,25 +37,35 @@ from typing import Any
 
 __all__ = ["DataError", "Problem", "load", "without"]
 
-_MAX_BYTES, _MAX_QUESTION, _MAX_ANSWER = 2**30, 20_000, 2_000  # of a file; in characters
+_MAX_BYTES = 2**30  # of a file
+_MAX_QUESTION = 20_000  # characters
+_MAX_ANSWER = 2_000
 
 # Column names as `_fold` spells them. The first that a row has is used.
-_CONTEXT = ("body", "context", "table")  # goes before the question, which makes no sense without it
-_QUESTION = ("problem", "question", "squestion", "prompt", "query", "instruction", "input", "messages", "content")
-_FINAL = ("finalanswer", "finalans", "groundtruth", "gtanswer", "expectedanswer", "correctanswer", "answernumber")
-_ANSWER = (*_FINAL, "answer", "answers", "rewardmodel", "lsolutions", "target", "gold")
-_SOLUTION = ("solution", "solutions", "response", "output")
+_CONTEXT = ["body", "context", "table"]  # goes before the question, which makes no sense without it
+_QUESTION = "problem question squestion prompt query instruction input messages content".split()
+_ANSWER = (
+    "finalanswer finalans groundtruth gtanswer expectedanswer correctanswer answernumber "
+    "answer answers rewardmodel lsolutions target gold"
+).split()
+_SOLUTION = ["solution", "solutions", "response", "output"]
 
-_HUB = "https://huggingface.co/datasets/{}/resolve/{}/test.jsonl"
-_GITHUB = "https://raw.githubusercontent.com/"
-_GSM8K = _GITHUB + "openai/grade-school-math/3101c7d5072418e28b9008a6636bde82a006892c/grade_school_math/data/{}.jsonl"
-_QWEN = _GITHUB + "QwenLM/Qwen2.5-Math/a45202bd16f1ec06f433442dc1152d0074773465/evaluation/data/{}/test.jsonl"
+_HUB = "https://huggingface.co/datasets"
+_GITHUB = "https://raw.githubusercontent.com"
+_GSM8K = f"{_GITHUB}/openai/grade-school-math/3101c7d5072418e28b9008a6636bde82a006892c"
+_QWEN = f"{_GITHUB}/QwenLM/Qwen2.5-Math/a45202bd16f1ec06f433442dc1152d0074773465/evaluation/data"
+_PRM800K = "https://media.githubusercontent.com/media/openai/prm800k"
+_MATH500 = f"{_HUB}/HuggingFaceH4/MATH-500/resolve/6e4ed1a2a79af7d8630a6b768ec859cb5af4d3be"
 _URLS = {
-    "math_train": "https://media.githubusercontent.com/media/openai/prm800k/main/prm800k/math_splits/train.jsonl",
-    "math500": _HUB.format("HuggingFaceH4/MATH-500", "6e4ed1a2a79af7d8630a6b768ec859cb5af4d3be"),
-    "aime25": _HUB.format("math-ai/aime25", "563bb8404243c5f09de6ec262f2db674fe5bce9b"),
-    **{f"gsm8k_{split}": _GSM8K.format(split) for split in ("train", "test")},
-    **{name: _QWEN.format(name) for name in ("svamp", "aime24", "amc23", "olympiadbench")},
+    "math_train": f"{_PRM800K}/main/prm800k/math_splits/train.jsonl",
+    "math500": f"{_MATH500}/test.jsonl",
+    "aime25": f"{_HUB}/math-ai/aime25/resolve/563bb8404243c5f09de6ec262f2db674fe5bce9b/test.jsonl",
+    "gsm8k_train": f"{_GSM8K}/grade_school_math/data/train.jsonl",
+    "gsm8k_test": f"{_GSM8K}/grade_school_math/data/test.jsonl",
+    "svamp": f"{_QWEN}/svamp/test.jsonl",
+    "aime24": f"{_QWEN}/aime24/test.jsonl",
+    "amc23": f"{_QWEN}/amc23/test.jsonl",
+    "olympiadbench": f"{_QWEN}/olympiadbench/test.jsonl",
 }
 _SHA256 = {
     "math_train": "90d96daeac3fe343ebb1e22ce93dd99690f75983e957f88de42f87cffe1e8076",
@@ -69,7 +81,7 @@ _SHA256 = {
 
 
 class DataError(ValueError):
-    """Problems could not be loaded. The message is one line that names the file, the row and the cause."""
+    """Problems could not be loaded. The message is one line: the file, the row and the cause."""
 
 
 @dataclass(frozen=True)
@@ -82,8 +94,10 @@ class Problem:
 
 def load(name_or_path: str | os.PathLike[str]) -> list[Problem]:
     """The problems of a named set or of a file, in the file's order."""
-    names = {_fold(name): name for name in [*_URLS, "svamp_train", "svamp_test"]}
-    name = (names | {"gsm8k": "gsm8k_test"}).get(_fold(name_or_path)) if isinstance(name_or_path, str) else None
+    names = [*_URLS, "svamp_train", "svamp_test"]
+    spellings = {_fold(name): name for name in names}
+    spellings["gsm8k"] = "gsm8k_test"
+    name = spellings.get(_fold(name_or_path)) if isinstance(name_or_path, str) else None
     if name in ("svamp_train", "svamp_test"):
         train, test = _split_by_story(load("svamp"))
         return train if name == "svamp_train" else test
@@ -91,9 +105,9 @@ def load(name_or_path: str | os.PathLike[str]) -> list[Problem]:
     try:
         return _read(path)
     except FileNotFoundError:
-        raise DataError(f"{path}: no such file, and not one of {', '.join(names.values())}") from None
-    except (OSError, ValueError, RecursionError, csv.Error) as error:  # the readers name the row and the cause
-        raise DataError(f"{path}: " + " ".join(str(error).split())) from None
+        raise DataError(f"{path}: no such file, and not one of {', '.join(names)}") from None
+    except (OSError, ValueError, RecursionError, csv.Error) as error:
+        raise DataError(f"{path}: {_one_line(error)}") from None  # the readers name the row
 
 
 def without(problems: Iterable[Problem], held_out: Iterable[Problem]) -> list[Problem]:
@@ -102,59 +116,83 @@ def without(problems: Iterable[Problem], held_out: Iterable[Problem]) -> list[Pr
     def key(problem: Problem) -> str:
         return "".join(problem.question.casefold().split())
 
-    problems, seen = list(problems), {key(problem) for problem in held_out}
+    problems = list(problems)
+    seen = {key(problem) for problem in held_out}
     kept = [problem for problem in problems if key(problem) not in seen]
     if dropped := len(problems) - len(kept):
-        print(f"dropped {dropped} of {len(problems)} problems that are also held out", file=sys.stderr)
+        _say(f"dropped {dropped} of {len(problems)} problems that are also held out")
     return kept
+
+
+def _say(notice: str) -> None:
+    print(notice, file=sys.stderr)
+
+
+def _one_line(message: object) -> str:
+    return " ".join(str(message).split())
 
 
 # ---- Named sets ----
 
 
 def _split_by_story(problems: list[Problem]) -> tuple[list[Problem], list[Problem]]:
-    """Two halves that share no story. SVAMP retells each about ten times, so a split by row would test recall."""
+    """Two halves that share no story.
+
+    SVAMP retells each about ten times, so a split by row would test recall.
+    """
     words = {p.question: set(re.findall("[a-z]+", p.question.lower())) for p in problems}
-    counts = Counter(word for used in words.values() for word in used)
-    common = {word for word, count in counts.items() if count > len(words) / 10}  # "how", "many": no clue to the story
-    words = {question: used - common for question, used in words.items()}
-    story = {question: {question} for question in words}
+    counts = Counter(itertools.chain.from_iterable(words.values()))
+    common = {word for word, count in counts.items() if count > len(words) / 10}
+    for used in words.values():
+        used -= common  # "how", "many": no clue to the story
+
+    story = {question: frozenset([question]) for question in words}
     for a, b in itertools.combinations(words, 2):
         # A low bar, since merging two stories costs nothing and dividing one leaks it.
         if story[a] is not story[b] and 4 * len(words[a] & words[b]) >= len(words[a] | words[b]):
             merged = story[a] | story[b]
             story.update(dict.fromkeys(merged, merged))
+
     train: set[str] = set()
     test: set[str] = set()
-    for group in sorted(set(map(frozenset, story.values())), key=lambda group: (-len(group), min(group))):
-        min(train, test, key=len).update(group)  # largest first, to the smaller half: row order plays no part
-    return [p for p in problems if p.question in train], [p for p in problems if p.question in test]
+    largest_first = sorted(set(story.values()), key=lambda group: (-len(group), min(group)))
+    for group in largest_first:  # so the order of the rows plays no part
+        smaller = min(train, test, key=len)
+        smaller.update(group)
+    train_problems = [p for p in problems if p.question in train]
+    test_problems = [p for p in problems if p.question in test]
+    return train_problems, test_problems
 
 
 def _fetch(name: str) -> Path:
-    """Where a named set is: in the user's own folder, or in the cache, downloaded if it is missing or damaged."""
+    """Where a named set is: in MSARL_DATA, or in the cache, downloaded if missing or damaged."""
     url, checksum = _URLS[name], _SHA256[name]
     if folder := os.environ.get("MSARL_DATA"):
         path = Path(os.path.expanduser(folder), f"{name}.jsonl")
         if not os.path.isfile(path):
-            raise DataError(f"{path}: not found. Save {url} there, or unset MSARL_DATA to download it")
+            fix = f"Save {url} there, or unset MSARL_DATA to download it"
+            raise DataError(f"{path}: not found. {fix}")
         return path
-    path = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "msarl", f"{name}.jsonl")
-    partial = path.with_suffix(f".{uuid.uuid4().hex}.part")  # unique, because two runs may start together
+    cache = os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
+    path = Path(cache, "msarl", f"{name}.jsonl")
+    partial = path.with_suffix(f".{uuid.uuid4().hex}.part")  # unique: two runs may start together
     try:
         if path.exists() and hashlib.sha256(path.read_bytes()).hexdigest() == checksum:
             return path
-        print(f"downloading {url} to {path}", file=sys.stderr)
+        _say(f"downloading {url} to {path}")
         with urllib.request.urlopen(url, timeout=30) as response:
             content = response.read(_MAX_BYTES)
         if hashlib.sha256(content).hexdigest() != checksum:
             raise OSError("its checksum is not the pinned one")
         path.parent.mkdir(parents=True, exist_ok=True)
         partial.write_bytes(content)
-        return partial.replace(path)  # a rename is atomic: the cache holds the whole file or none of it
+        return partial.replace(path)  # atomic: the cache holds the whole file or none of it
     except (OSError, http.client.HTTPException) as error:
-        fix = f"Save {url} as {path}, or put any copy named {path.name} in a folder and set MSARL_DATA to that folder"
-        raise DataError(f"{name}: download failed ({' '.join(str(error).split())}). {fix}") from None
+        fix = (
+            f"Save {url} as {path}, or put any copy named {path.name} in a folder "
+            "and set MSARL_DATA to that folder"
+        )
+        raise DataError(f"{name}: download failed ({_one_line(error)}). {fix}") from None
     finally:
         if os.path.exists(partial):
             partial.unlink()
@@ -164,8 +202,9 @@ def _fetch(name: str) -> Path:
 
 
 def _read(path: Path) -> list[Problem]:
-    """File → rows → problems, with one notice for each kind of row that was skipped or is in doubt."""
-    problems, notices = [], defaultdict[str, list[str]](list)
+    """File → rows → problems, with one notice for each kind of row that is skipped or in doubt."""
+    problems = []
+    notices: dict[str, list[str]] = defaultdict(list)  # a doubt → the rows that raise it
     for where, row in _rows(path, notices):
         try:
             problem, doubts = _problem(row)
@@ -185,12 +224,12 @@ def _read(path: Path) -> list[Problem]:
     if not problems:
         raise ValueError("; ".join(["no problems in it", *summary]))
     for line in summary:
-        print(f"{path}: {line}", file=sys.stderr)
+        _say(f"{path}: {line}")
     return problems
 
 
 def _rows(path: Path, notices: dict[str, list[str]]) -> Iterator[tuple[str, Any]]:
-    """Each row of a file, after its place in words ("line 3"). The content tells the format: suffixes often lie."""
+    """Each row after its place ("line 3"). The content tells the format: suffixes often lie."""
     if path.stat().st_size > _MAX_BYTES:
         raise ValueError(f"over the limit of {_MAX_BYTES:,} bytes")
     content = path.read_bytes()
@@ -201,56 +240,75 @@ def _rows(path: Path, notices: dict[str, list[str]]) -> Iterator[tuple[str, Any]
             from pyarrow.parquet import ParquetFile
         except ImportError:
             raise ValueError('Parquet needs pyarrow: pip install ".[parquet]"') from None
-        return _numbered(_unique(row.items()) for row in ParquetFile(path).read().to_pylist())
-    text = re.sub(r"\r\r\n|\r\n?", "\n", _decode(content, notices)).rstrip("\x1a")
-    is_json = path.suffix.lower() in (".json", ".jsonl") or re.match(r'\s*(\[\s*)?\{\s*"', text)
-    return _json_rows(text) if is_json else _table_rows(text, notices)
+        rows = ParquetFile(path).read().to_pylist()
+        return _numbered(_unique(row.items()) for row in rows)
+    text = _decode(content, notices)
+    text = re.sub(r"\r\r\n|\r\n?", "\n", text).rstrip("\x1a")
+    if path.suffix.lower() in (".json", ".jsonl") or re.match(r'\s*(\[\s*)?\{\s*"', text):
+        return _json_rows(text)
+    return _table_rows(text, notices)
 
 
 def _decode(content: bytes, notices: dict[str, list[str]]) -> str:
     try:
-        return content.decode(json.detect_encoding(content))  # UTF-8, -16 or -32, with or without a byte-order mark
+        return content.decode(json.detect_encoding(content))  # UTF-8, -16 or -32
     except UnicodeDecodeError as error:
         line = content.count(b"\n", 0, error.start) + 1
         text = content.decode("cp1252", "replace")  # what Excel on Windows saves as plain "CSV"
-        if error.encoding != "utf-8" or "\ufffd" in text or not content.decode(errors="ignore").isascii():
-            raise ValueError(f"line {line}: not valid {error.encoding}. Save the file as UTF-8") from None
+        partly_utf8 = not content.decode(errors="ignore").isascii()
+        if error.encoding != "utf-8" or "\ufffd" in text or partly_utf8:
+            cause = f"not valid {error.encoding}. Save the file as UTF-8"
+            raise ValueError(f"line {line}: {cause}") from None
         notices["or more not in UTF-8, read as Windows-1252"].append(f"line {line}")
         return text
 
 
 def _json_rows(text: str) -> Iterator[tuple[str, Any]]:
-    """One JSON value after another, which covers JSONL, a single list, and either of them pretty-printed."""
-    decoder = json.JSONDecoder(parse_int=str, parse_float=_decimal, object_pairs_hook=_unique)  # a float drops digits
-    gap = re.compile(r"[^\s\ufeff]")
+    """One JSON value after another: JSONL, a single list, or either of them pretty-printed."""
+    # Numbers stay text, since a float drops digits.
+    decoder = json.JSONDecoder(parse_int=str, parse_float=_decimal, object_pairs_hook=_unique)
+    not_blank = re.compile(r"[^\s\ufeff]")
     line, start, end = 1, 0, 0
-    while match := gap.search(text, end):
-        line, start = line + text.count("\n", start, match.start()), match.start()
+    while match := not_blank.search(text, end):
+        line += text.count("\n", start, match.start())
+        start = match.start()
         try:
             value, end = decoder.raw_decode(text, start)
         except ValueError as error:
             raise ValueError(f"line {line}: bad JSON: {error}") from None
         if isinstance(value, dict) and not any(_fold(name) in _QUESTION for name in value):
-            lists = [name for name, item in value.items() if isinstance(item, list) and item and type(item[0]) is dict]
+            lists = [name for name in value if _holds_objects(value[name])]
             if len(lists) > 1:
-                raise ValueError(f"line {line}: several lists of rows ({', '.join(lists)}). Save each as its own file")
-            value = value[lists[0]] if lists else value  # {"version": 1, "data": [...]}
-        yield from _numbered(value) if isinstance(value, list) else [(f"line {line}", value)]
+                cause = f"several lists of rows ({', '.join(lists)}). Save each as its own file"
+                raise ValueError(f"line {line}: {cause}")
+            if lists:  # {"version": 1, "data": [...]}
+                value = value[lists[0]]
+        if isinstance(value, list):
+            yield from _numbered(value)
+        else:
+            yield f"line {line}", value
+
+
+def _holds_objects(value: Any) -> bool:
+    return isinstance(value, list) and bool(value) and isinstance(value[0], dict)
 
 
 def _find_header(text: str) -> tuple[int, list[str], str]:
-    """The line number, names and delimiter of the first line that names a question and an answer."""
-    for number, line in enumerate(text.split("\n", 50)[:50], 1):
+    """The number, names and delimiter of the first line that names a question and an answer."""
+    first_lines = text.split("\n", 50)[:50]
+    for number, line in enumerate(first_lines, 1):
         for delimiter in ",\t;|":
-            header = next(csv.reader([line.rstrip(delimiter + " ")], delimiter=delimiter, skipinitialspace=True))
+            trimmed = line.rstrip(delimiter + " ")
+            header = next(csv.reader([trimmed], delimiter=delimiter, skipinitialspace=True))
             names = {_fold(name) for name in header}
             if names.intersection(_QUESTION) and names.intersection(_ANSWER + _SOLUTION):
                 return number, header, delimiter
-    raise ValueError("lines 1-50: no header that names both a question and an answer column, as in: question,answer")
+    wanted = "both a question and an answer column, as in: question,answer"
+    raise ValueError(f"lines 1-50: no header that names {wanted}")
 
 
 def _table_rows(text: str, notices: dict[str, list[str]]) -> Iterator[tuple[str, Any]]:
-    """CSV or TSV, read strictly: one stray comma or quote would pair a question with the wrong answer."""
+    """CSV or TSV, read strictly: a stray comma or quote would give a question the wrong answer."""
     csv.field_size_limit(_MAX_BYTES)  # so that a long cell is a skipped row, not a failed file
     top, header, delimiter = _find_header(text)
     lines = itertools.islice(io.StringIO(text), top, None)
@@ -258,11 +316,13 @@ def _table_rows(text: str, notices: dict[str, list[str]]) -> Iterator[tuple[str,
     where = f"line {top + 1}"
     try:
         for cells in reader:
-            if "".join(cells).strip() and cells[: len(header)] != header:  # joined files repeat their header
-                if len(cells) < len(header) or "".join(cells[len(header) :]).strip():
+            named, extra = cells[: len(header)], cells[len(header) :]
+            if "".join(cells).strip() and named != header:  # joined files repeat their header
+                if len(named) < len(header) or "".join(extra).strip():
                     raise ValueError(f"{len(cells)} cell(s) under {len(header)} column names")
-                if delimiter == ";" and any(re.fullmatch(r"-?\d[\d.\s]*,\d+", cell) for cell in cells):
-                    notices["may have a decimal comma, kept as written: write 0.5 for 0,5"].append(where)
+                if delimiter == ";" and any(re.fullmatch(r"-?\d[\d.\s]*,\d+", c) for c in cells):
+                    doubt = "may have a decimal comma, kept as written: write 0.5 for 0,5"
+                    notices[doubt].append(where)
                 yield where, _unique(zip(header, cells))
             where = f"line {top + reader.line_num + 1}"
     except (csv.Error, ValueError) as error:
@@ -276,9 +336,11 @@ def _problem(raw: Any) -> tuple[Problem, list[str]]:
     row = {_fold(name): value for name, value in raw.items()}
     if not row.keys() & _QUESTION:
         raise ValueError(f"no question column among {list(raw)!r:.200}. Name one 'question'")
-    if any(isinstance(row[name], list) and str in map(type, row[name][1:]) for name in row.keys() & _QUESTION):
-        raise ValueError("a list of questions. Write one object for each problem")
-    doubts = [f"with a {name!r} column that is not read" for name in ("options", "choices") if row.get(name)]
+    for name in row.keys() & _QUESTION:
+        if isinstance(row[name], list) and str in map(type, row[name][1:]):
+            raise ValueError("a list of questions. Write one object for each problem")
+    unread = [name for name in ("options", "choices") if row.get(name)]
+    doubts = [f"with a {name!r} column that is not read" for name in unread]
 
     def column(names: Iterable[str]) -> str:
         present = [name for name in names if name in row]
@@ -287,32 +349,42 @@ def _problem(raw: Any) -> tuple[Problem, list[str]]:
             doubts.append(f"where {' and '.join(present)} differ: used the first that is filled")
         return next(filter(None, texts), "")
 
-    question, answer, solution = column(_QUESTION), column(_ANSWER), column(_SOLUTION)
+    question = column(_QUESTION)
+    answer = column(_ANSWER)
+    solution = column(_SOLUTION)
     has_answer = row.keys() & _ANSWER
-    if (answer if has_answer else solution).count(r"\boxed") > 1:
+    marked = answer if has_answer else solution
+    if marked.count(r"\boxed") > 1:
         doubts.append("with several boxes: used the last")
+    final = _final(marked)
     if not has_answer:
-        answer = _final(solution) or (solution if len(solution) <= 40 else "")  # a short "solution" is just the answer
-    elif (final := _final(answer)) is not None:  # GSM8K keeps its working in the answer column
-        answer, solution = final, solution or answer.rpartition("####")[0].strip()
-    unstripped = "".join(str(row[name]) for name in row.keys() & (_QUESTION + _ANSWER))  # \f counts as white space
-    if re.search(r"[\b\f][a-z]|\t(ext|imes|heta|riangle)", unstripped):
+        is_short = len(solution) <= 40  # a short "solution" is just the answer
+        answer = final or (solution if is_short else "")
+    elif final is not None:  # GSM8K keeps its working in the answer column
+        solution = solution or answer.rpartition("####")[0].strip()
+        answer = final
+    unstripped = "".join(str(row[name]) for name in row.keys() & (_QUESTION + _ANSWER))
+    if re.search(r"[\b\f][a-z]|\t(ext|imes|heta|riangle)", unstripped):  # strip() removes \f
         doubts.append(r"with a control character, as when JSON has \frac for \\frac")
-    question = question and f"{column(_CONTEXT)} {question}".strip()
-    level = re.sub(r"(?i)^level\s*\??", "", column(("level", "difficulty")))
+    if question:
+        question = f"{column(_CONTEXT)} {question}".strip()
+    level = column(["level", "difficulty"])
+    level = re.sub(r"(?i)^level\s*\??", "", level)
     return Problem(question, _plain(answer), _plain(level), solution), doubts
 
 
 def _final(solution: str) -> str | None:
-    """The answer that a worked solution marks with a last line `#### 72` or a last box. None if it marks none."""
+    """The answer that a solution marks with a last line `#### 72` or a last box, if any."""
     if match := re.search(r"####(.*)\Z", solution):
         answer = match[1].strip()
-        return answer.replace(",", "") if re.fullmatch(r"-?\d{1,3}(,\d{3})+(\.\d+)?", answer) else answer
+        has_thousands = re.fullmatch(r"-?\d{1,3}(,\d{3})+(\.\d+)?", answer)
+        return answer.replace(",", "") if has_thousands else answer
     boxes = list(re.finditer(r"\\(?:boxed|fbox)\s*\{", solution))
     if not boxes:
         return None
-    inside, depth = solution[boxes[-1].end() :], 1
-    for token in re.finditer(r"\\.|[{}]", inside):  # an escaped brace is taken whole, so it does not count
+    inside = solution[boxes[-1].end() :]
+    depth = 1
+    for token in re.finditer(r"\\.|[{}]", inside):  # an escaped brace does not count
         depth += {"{": 1, "}": -1}.get(token[0], 0)
         if depth == 0:
             return inside[: token.start()].strip()
@@ -321,22 +393,29 @@ def _final(solution: str) -> str | None:
 
 def _text(value: Any) -> str:
     """A cell as text: several answers are joined, and a chat gives the user's last message."""
-    if isinstance(value, list) and value and all(isinstance(item, dict) and "role" in item for item in value):
-        return _text([item.get("content") for item in value if item["role"] == "user"][-1:])
+    if _is_chat(value):
+        asked = [message.get("content") for message in value if message["role"] == "user"]
+        return _text(asked[-1:])
     if isinstance(value, list):
-        return ", ".join(filter(None, (_plain(_text(item)) for item in value)))
+        items = [_plain(_text(item)) for item in value]
+        return ", ".join(filter(None, items))
     if isinstance(value, dict):
         if "ground_truth" not in value:  # verl's layout
             raise ValueError(f"expected text or a number, found {value!r:.60}")
         return _text(value["ground_truth"])
     if isinstance(value, (float, Decimal)):
-        return _decimal(str(value)) if math.isfinite(value) else ""  # pandas writes NaN for an empty cell
+        return _decimal(str(value)) if math.isfinite(value) else ""  # NaN is pandas' empty cell
     return "" if value is None else str(value).strip()
 
 
+def _is_chat(value: Any) -> bool:
+    return _holds_objects(value) and all(isinstance(m, dict) and "role" in m for m in value)
+
+
 def _unique(pairs: Iterable[tuple[str, Any]]) -> dict[str, Any]:
-    """`dict(pairs)`, except that of two answer (or question) columns with one name, neither silently wins."""
-    row, seen = {}, dict[str, Any]()
+    """`dict(pairs)`, but of two answer (or question) columns of one name, neither silently wins."""
+    row = {}
+    seen: dict[str, Any] = {}
     for name, value in pairs:
         key = _fold(name)
         if key in seen and seen[key] != value and key in _QUESTION + _ANSWER + _SOLUTION:
@@ -350,15 +429,17 @@ def _numbered(rows: Iterable[Any]) -> Iterator[tuple[str, Any]]:
 
 
 def _decimal(number: str) -> str:
-    """1e-05 as 0.00001, digit for digit, since a grader may read "e" as Euler's number. 1e9999 stays short."""
-    return format(Decimal(number), "f") if re.search(r"[eE][-+]?\d{1,3}$", number) else number
+    """1e-05 as 0.00001, digit for digit, since a grader may read "e" as Euler's number."""
+    if re.search(r"[eE][-+]?\d{1,3}$", number):  # 1e9999 stays short
+        return format(Decimal(number), "f")
+    return number
 
 
 def _plain(text: str) -> str:
     """36.0 as 36, which is how a model writes it. Done on the text, so that no digit is lost."""
-    if re.fullmatch(r"-?\d(\.\d+)?[eE][-+]\d\d", text):  # as spreadsheets and pandas write a number
+    if re.fullmatch(r"-?\d(\.\d+)?[eE][-+]\d\d", text):  # as spreadsheets write a number
         text = _decimal(text)
-    text = re.sub(r"(?<=\d)[\xa0\u202f](?=\d{3}\b)", "", text)  # the no-break space that groups thousands
+    text = re.sub(r"(?<=\d)[\xa0\u202f](?=\d{3}\b)", "", text)  # no-break spaces in thousands
     return re.sub(r"^(-?\d+)\.0+$", r"\1", text)
 
 
