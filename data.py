@@ -29,7 +29,7 @@ import urllib.request
 import uuid
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from decimal import Decimal
 from functools import lru_cache
 from pathlib import Path
@@ -90,6 +90,8 @@ class Problem:
     answer: str
     level: str = ""  # the data's own difficulty: "1" to "5" for MATH
     solution: str = ""  # the worked solution, if the data has one
+    transcript: str = field(default="", repr=False)  # a worked example, with calls and outputs
+    alternatives: tuple[str, ...] = field(default=(), repr=False)  # also right, besides `answer`
 
 
 def load(name_or_path: str | os.PathLike[str]) -> list[Problem]:
@@ -370,7 +372,10 @@ def _problem(raw: Any) -> tuple[Problem, list[str]]:
         question = f"{column(_CONTEXT)} {question}".strip()
     level = column(["level", "difficulty"])
     level = re.sub(r"(?i)^level\s*\??", "", level)
-    return Problem(question, _plain(answer), _plain(level), solution), doubts
+    transcript = row.get("transcript")
+    if not isinstance(transcript, str):
+        transcript = ""
+    return Problem(question, _plain(answer), _plain(level), solution, transcript), doubts
 
 
 def _final(solution: str) -> str | None:

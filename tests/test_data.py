@@ -20,7 +20,10 @@ import data
 from data import DataError, Problem, load, without
 
 PUBLIC = Path(os.environ.get("MSARL_DATA") or Path(__file__).parents[2] / "shared" / "data")
-ROWS = [("Zoë’s share, in euros; how much?", "36"), ('Write "half"\n\nas a fraction.', r"\frac{1}{2}")]
+ROWS = [
+    ("Zoë’s share, in euros; how much?", "36"),
+    ('Write "half"\n\nas a fraction.', r"\frac{1}{2}"),
+]
 CLEAN = [Problem(*row) for row in ROWS]
 OBJECTS = [{"question": question, "answer": answer} for question, answer in ROWS]
 JSONL = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in OBJECTS)
@@ -63,7 +66,10 @@ SAVED = {
 def test_however_it_was_saved(name: str, tmp_path: Path, capsys: Capture) -> None:
     for encoding in ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"):
         for newline in ("\n", "\r\n", "\r"):
-            assert load(save(tmp_path, name, SAVED[name].replace("\n", newline).encode(encoding))) == CLEAN
+            assert (
+                load(save(tmp_path, name, SAVED[name].replace("\n", newline).encode(encoding)))
+                == CLEAN
+            )
     assert capsys.readouterr() == ("", "")
 
 
@@ -74,14 +80,23 @@ BOXED = r"So $\boxed{\left\{\frac{1}{2}\right.}$."
 @pytest.mark.parametrize(
     ("row", "expected"),
     [
-        ({"problem": "Q", "answer": "025", "level": "Level 3", "solution": "S"}, Problem("Q", "025", "3", "S")),
+        (
+            {"problem": "Q", "answer": "025", "level": "Level 3", "solution": "S"},
+            Problem("Q", "025", "3", "S"),
+        ),
         ({"problem": "Q", "answer": 0, "level": "Level ?"}, Problem("Q", "0")),
-        ({"question": "Q", "answer": "<<48/2=24>>24\n#### 1,024"}, Problem("Q", "1024", "", "<<48/2=24>>24")),
+        (
+            {"question": "Q", "answer": "<<48/2=24>>24\n#### 1,024"},
+            Problem("Q", "1024", "", "<<48/2=24>>24"),
+        ),
         ({"question": "Q\u2028R", "answer": "1,024"}, Problem("Q\u2028R", "1,024")),
         ({"Body": "B.", "Question": "Q", "Answer": 36.0}, Problem("B. Q", "36")),
         ({"question": "Q", "context": None, "final_answer": ["$x$", 2.0]}, Problem("Q", "$x$, 2")),
         ({"prompt": CHAT, "reward_model": {"ground_truth": "142.0"}}, Problem("Q", "142")),
-        ({"problem": "Q", "solution": BOXED}, Problem("Q", r"\left\{\frac{1}{2}\right.", "", BOXED)),
+        (
+            {"problem": "Q", "solution": BOXED},
+            Problem("Q", r"\left\{\frac{1}{2}\right.", "", BOXED),
+        ),
         ({"prompt": "Q", "solution": "34"}, Problem("Q", "34", "", "34")),
         ({"question": "Q", "answer": "1\xa0234\u202f567.0"}, Problem("Q", "1234567")),
         ({"input": "Q", "target": r"\boxed{7}"}, Problem("Q", "7")),
@@ -91,9 +106,22 @@ def test_layouts(row: dict[str, Any], expected: Problem, tmp_path: Path) -> None
     assert load(save(tmp_path, "a.jsonl", json.dumps(row, ensure_ascii=False))) == [expected]
 
 
+def test_a_transcript_is_kept_as_text(tmp_path: Path) -> None:
+    rows = 'question,answer,Transcript\nQ,1,"```python\n  1.0\n```\n"\nR,2,2.0\nS,3,\n'
+    problems = load(save(tmp_path, "a.csv", rows))
+    assert [p.transcript for p in problems] == ["```python\n  1.0\n```\n", "2.0", ""]
+    assert "transcript" not in repr(problems) and problems[0].alternatives == ()
+
+
 def test_no_number_loses_digits(tmp_path: Path) -> None:
-    numbers = {"12345678901234567891.0": "12345678901234567891", "1e-07": "0.0000001", "1.5E+03": "1500"}
-    numbers |= {same: same for same in ("0.1234567890123456789012345678901234", "100", "1e999999999")}
+    numbers = {
+        "12345678901234567891.0": "12345678901234567891",
+        "1e-07": "0.0000001",
+        "1.5E+03": "1500",
+    }
+    numbers |= {
+        same: same for same in ("0.1234567890123456789012345678901234", "100", "1e999999999")
+    }
     lines = "".join(f'{{"question": "Q", "answer": {number}}}\n' for number in numbers)
     cells = "question,answer\n" + "".join(f"Q,{number}\n" for number in numbers)
     for path in (save(tmp_path, "a.jsonl", lines), save(tmp_path, "a.csv", cells)):
@@ -106,12 +134,24 @@ def test_no_number_loses_digits(tmp_path: Path) -> None:
         ("a.jsonl", "", "no problems"),
         ("a.jsonl", JSONL + '{"question": "Q", "ans\n' + JSONL, "line 3: bad JSON"),
         ("a.jsonl", JSONL + "7", "line 3: expected an object"),
-        ("a.jsonl", '{"riddle": "Q", "answer": 1}', "line 1: no question column among ['riddle', 'answer']"),
-        ("a.jsonl", '{"question": "Q", "answer": 1, "answer": 2}', "two columns are named 'answer'"),
+        (
+            "a.jsonl",
+            '{"riddle": "Q", "answer": 1}',
+            "line 1: no question column among ['riddle', 'answer']",
+        ),
+        (
+            "a.jsonl",
+            '{"question": "Q", "answer": 1, "answer": 2}',
+            "two columns are named 'answer'",
+        ),
         ("a.jsonl", '{"question": "Q", "answer": {"x": 1}}', "line 1: expected text or a number"),
         ("a.jsonl", '{"question": "Q", "result": 1}', "1 row(s) skipped, no answer"),
         ("a.json", '{"question": ["Q", "R"], "answer": [1, 2]}', "a list of questions"),
-        ("a.json", json.dumps({"train": OBJECTS, "test": OBJECTS}), "several lists of rows (train, test)"),
+        (
+            "a.json",
+            json.dumps({"train": OBJECTS, "test": OBJECTS}),
+            "several lists of rows (train, test)",
+        ),
         ("a.csv", "Q,1\n", "no header"),
         ("a.csv", "question,answer,Answer\nQ,1,2\n", "line 2: two columns are named 'Answer'"),
         ("a.csv", "Title\n" + table() + "Add 1, 2 and 3,6\n", "line 7: 3 cell(s) under 2"),
@@ -121,7 +161,9 @@ def test_no_number_loses_digits(tmp_path: Path) -> None:
         ("a.xlsx", b"PK\x03\x04", "save it as CSV"),
     ],
 )
-def test_a_broken_file_gets_one_line(name: str, content: str | bytes, cause: str, tmp_path: Path) -> None:
+def test_a_broken_file_gets_one_line(
+    name: str, content: str | bytes, cause: str, tmp_path: Path
+) -> None:
     with pytest.raises(DataError) as caught:
         load(save(tmp_path, name, content))
     message = str(caught.value)
@@ -154,8 +196,16 @@ def test_missing_unreadable_and_oversized(tmp_path: Path, monkeypatch: pytest.Mo
     ("content", "answers", "notice"),
     [
         ("question,answer\nQ,\nR,0\nS, \n", ["0"], "2 row(s) skipped, no answer (first: line 2)"),
-        ('{"question": "Q", "answer": NaN}\n{"question": "R", "answer": 1}', ["1"], "1 row(s) skipped, no answer"),
-        ("question,answer\nQ,1\n" + "x" * 200_000 + ",2\n", ["1"], "1 row(s) skipped, too long (first: line 3)"),
+        (
+            '{"question": "Q", "answer": NaN}\n{"question": "R", "answer": 1}',
+            ["1"],
+            "1 row(s) skipped, no answer",
+        ),
+        (
+            "question,answer\nQ,1\n" + "x" * 200_000 + ",2\n",
+            ["1"],
+            "1 row(s) skipped, too long (first: line 3)",
+        ),
         ("question,answer\nQ,1\nTotal,1\n", ["1"], "a spreadsheet's total"),
         ("question;answer\nQ;0,5\n", ["0,5"], "decimal comma"),
         ("question,answer,target\nQ,1,2\n", ["1"], "answer and target differ"),
@@ -166,7 +216,9 @@ def test_missing_unreadable_and_oversized(tmp_path: Path, monkeypatch: pytest.Mo
     ],
     ids=range(10),
 )
-def test_notices(content: str | bytes, answers: list[str], notice: str, tmp_path: Path, capsys: Capture) -> None:
+def test_notices(
+    content: str | bytes, answers: list[str], notice: str, tmp_path: Path, capsys: Capture
+) -> None:
     assert [problem.answer for problem in load(save(tmp_path, "a.txt", content))] == answers
     out, err = capsys.readouterr()
     assert notice in err and not out
@@ -174,7 +226,10 @@ def test_notices(content: str | bytes, answers: list[str], notice: str, tmp_path
 
 def test_parquet(tmp_path: Path) -> None:
     pyarrow, parquet = pytest.importorskip("pyarrow"), pytest.importorskip("pyarrow.parquet")
-    rows = [{"prompt": CHAT, "reward_model": {"ground_truth": answer}} for answer in (36.0, 1e-7, float("nan"))]
+    rows = [
+        {"prompt": CHAT, "reward_model": {"ground_truth": answer}}
+        for answer in (36.0, 1e-7, float("nan"))
+    ]
     parquet.write_table(pyarrow.Table.from_pylist(rows), tmp_path / "a.parquet")
     assert load(tmp_path / "a.parquet") == [Problem("Q", "36"), Problem("Q", "0.0000001")]
     with pytest.raises(DataError, match="cut.parquet"):
@@ -188,7 +243,11 @@ def test_parquet_without_pyarrow(tmp_path: Path, monkeypatch: pytest.MonkeyPatch
 
 
 def test_without(capsys: Capture) -> None:
-    problems = [Problem("What is 1 + 1?", "2"), Problem("What is 1 + 2?", "3"), Problem("what is 1+1?", "2")]
+    problems = [
+        Problem("What is 1 + 1?", "2"),
+        Problem("What is 1 + 2?", "3"),
+        Problem("what is 1+1?", "2"),
+    ]
     assert without(problems, [Problem("WHAT is\n1+1 ?", "two")]) == [problems[1]]
     assert "dropped 2 of 3" in capsys.readouterr().err
 
@@ -209,8 +268,12 @@ def server(tmp_path: Path, monkeypatch: pytest.MonkeyPatch) -> Iterator[dict[str
 
     with http.server.HTTPServer(("127.0.0.1", 0), Handler) as listener:
         threading.Thread(target=listener.serve_forever, args=(0.01,), daemon=True).start()
-        monkeypatch.setattr(data, "_URLS", {"math500": f"http://127.0.0.1:{listener.server_port}/test.jsonl"})
-        monkeypatch.setattr(data, "_SHA256", {"math500": hashlib.sha256(JSONL.encode()).hexdigest()})
+        monkeypatch.setattr(
+            data, "_URLS", {"math500": f"http://127.0.0.1:{listener.server_port}/test.jsonl"}
+        )
+        monkeypatch.setattr(
+            data, "_SHA256", {"math500": hashlib.sha256(JSONL.encode()).hexdigest()}
+        )
         monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
         monkeypatch.setenv("no_proxy", "*")
         monkeypatch.delenv("MSARL_DATA", raising=False)
@@ -235,15 +298,21 @@ def test_downloads_once_and_mends_the_cache(server: dict[str, Any], tmp_path: Pa
         ({"body": JSONL.replace("36", "37").encode()}, "checksum"),
     ],
 )
-def test_a_failed_download(fault: dict[str, Any], cause: str, server: dict[str, Any], tmp_path: Path) -> None:
+def test_a_failed_download(
+    fault: dict[str, Any], cause: str, server: dict[str, Any], tmp_path: Path
+) -> None:
     server.update(fault)
     with pytest.raises(DataError, match=cause) as caught:
         load("math500")
-    assert f"Save {data._URLS['math500']} as {tmp_path / 'msarl' / 'math500.jsonl'}" in str(caught.value)
+    assert f"Save {data._URLS['math500']} as {tmp_path / 'msarl' / 'math500.jsonl'}" in str(
+        caught.value
+    )
     assert not [path for path in tmp_path.rglob("*") if path.is_file()]
 
 
-def test_local_copies_are_unpinned(server: dict[str, Any], tmp_path: Path, monkeypatch: pytest.MonkeyPatch) -> None:
+def test_local_copies_are_unpinned(
+    server: dict[str, Any], tmp_path: Path, monkeypatch: pytest.MonkeyPatch
+) -> None:
     monkeypatch.setenv("MSARL_DATA", str(tmp_path))
     with pytest.raises(DataError, match="math500.jsonl: not found"):
         load("math500")
@@ -253,7 +322,11 @@ def test_local_copies_are_unpinned(server: dict[str, Any], tmp_path: Path, monke
 
 def test_a_story_stays_in_one_half() -> None:
     stories = [[letter * length for length in range(1, 5)] for letter in "abcdefghijklmnopqrst"]
-    problems = [Problem(f"How many {' '.join(words[:n])}?", words[0]) for words in stories for n in (2, 3, 4)]
+    problems = [
+        Problem(f"How many {' '.join(words[:n])}?", words[0])
+        for words in stories
+        for n in (2, 3, 4)
+    ]
     train, test = data._split_by_story(problems)
     assert len(train) == len(test) == 30
     assert not {p.answer for p in train} & {p.answer for p in test}
@@ -296,5 +369,11 @@ def test_math_train_skips_only_empty_answers(monkeypatch: pytest.MonkeyPatch) ->
 def test_the_svamp_split_never_changes(monkeypatch: pytest.MonkeyPatch) -> None:
     public("svamp.jsonl", monkeypatch)
     halves = [load("svamp_train"), load("svamp_test")]
-    digests = [hashlib.sha256("\n".join(p.question for p in half).encode()).hexdigest()[:12] for half in halves]
-    assert ([len(half) for half in halves], digests) == ([501, 499], ["afb9194da146", "d9db9023768a"])
+    digests = [
+        hashlib.sha256("\n".join(p.question for p in half).encode()).hexdigest()[:12]
+        for half in halves
+    ]
+    assert ([len(half) for half in halves], digests) == (
+        [501, 499],
+        ["afb9194da146", "d9db9023768a"],
+    )
