@@ -8,6 +8,7 @@ import io
 import json
 import os
 import random
+import re
 import sys
 import threading
 from collections.abc import Iterator
@@ -99,6 +100,7 @@ BOXED = r"So $\boxed{\left\{\frac{1}{2}\right.}$."
         ),
         ({"prompt": "Q", "solution": "34"}, Problem("Q", "34", "", "34")),
         ({"question": "Q", "answer": "1\xa0234\u202f567.0"}, Problem("Q", "1234567")),
+        ({"question": "Q", "gt": "7", "code": ["T", "U"]}, Problem("Q", "7", transcript="T")),
         ({"input": "Q", "target": r"\boxed{7}"}, Problem("Q", "7")),
     ],
 )
@@ -260,6 +262,7 @@ def server(tmp_path: Path, monkeypatch: pytest.MonkeyPatch) -> Iterator[dict[str
     class Handler(http.server.BaseHTTPRequestHandler):
         def do_GET(self) -> None:
             reply["requests"] += 1
+            reply["path"] = self.path
             if reply["status"]:  # 0 hangs up without a word
                 self.send_response(reply["status"])
                 self.send_header("Content-Length", str(len(JSONL.encode())))
@@ -320,6 +323,26 @@ def test_local_copies_are_unpinned(
     assert load("math500")[0].answer == "37" and server["requests"] == 0
 
 
+def test_a_mirror_of_the_hub(server: dict[str, Any], monkeypatch: pytest.MonkeyPatch) -> None:
+    monkeypatch.setenv("HF_ENDPOINT", data._URLS["math500"].removesuffix("test.jsonl"))
+    monkeypatch.setitem(data._URLS, "math500", f"{data._HUB}/datasets/a/b/test.jsonl")
+    assert load("math500") == CLEAN
+    assert server["path"] == "/datasets/a/b/test.jsonl"
+
+
+def test_every_address_names_a_commit() -> None:
+    assert data._URLS.keys() == data._SHA256.keys()
+    assert all(re.search("/[0-9a-f]{40}/", url) for url in data._URLS.values())
+
+
+def test_fetch(tmp_path: Path, monkeypatch: pytest.MonkeyPatch) -> None:
+    monkeypatch.setenv("MSARL_DATA", str(tmp_path))
+    path = save(tmp_path, "xquad_en.json", "{}")
+    assert data.fetch("xquad_en") == path
+    with pytest.raises(DataError, match="'xquad' is not one of .*xquad_en"):
+        data.fetch("xquad")
+
+
 def test_a_story_stays_in_one_half() -> None:
     stories = [[letter * length for length in range(1, 5)] for letter in "abcdefghijklmnopqrst"]
     problems = [
@@ -351,6 +374,7 @@ def public(name: str, monkeypatch: pytest.MonkeyPatch) -> Path:
         ("aime25", 30, "70"),
         ("amc23", 40, "27"),
         ("olympiadbench", 675, "2"),
+        ("tora_gsm8k", 1319, "18"),
     ],
 )
 def test_public_sets(name: str, count: int, first: str, monkeypatch: pytest.MonkeyPatch) -> None:
