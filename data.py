@@ -87,6 +87,9 @@ _SHA256 = {
     "xquad_en": "e4c57d1c9143aaa1c5d265ba5987a65f4e69528d2a98f29d6e75019b10344f29",
 }
 
+# Where an instruction may meet a question: at a stop, a colon, a new line or a capitalised word.
+_SENTENCE_EDGE = re.compile(r"([?\n。？：]|\.(?!\d)|\s(?:(?<=[:!]\s)|(?=[A-Z][a-z])))")
+
 
 class DataError(ValueError):
     """Problems could not be loaded. The message is one line: the file, the row and the cause."""
@@ -121,17 +124,42 @@ def load(name_or_path: str | os.PathLike[str]) -> list[Problem]:
 
 
 def without(problems: Iterable[Problem], held_out: Iterable[Problem]) -> list[Problem]:
-    """The problems whose question, ignoring case and white space, is not held out."""
-
-    def key(problem: Problem) -> str:
-        return "".join(problem.question.casefold().split())
-
+    """The problems whose question is not held out, with or without an instruction around it."""
     problems = list(problems)
-    seen = {key(problem) for problem in held_out}
-    kept = [problem for problem in problems if key(problem) not in seen]
+    questions = {problem.question for problem in problems}
+    held = {problem.question for problem in held_out}
+    shared = {_squeeze(outer) for outer, _ in _wrapping(questions, held)}
+    shared |= {inner for _, inner in _wrapping(held, questions)}
+    kept = [problem for problem in problems if _squeeze(problem.question) not in shared]
     if dropped := len(problems) - len(kept):
         _say(f"dropped {dropped} of {len(problems)} problems that are also held out")
     return kept
+
+
+def _wrapping(texts: set[str], questions: set[str]) -> Iterator[tuple[str, str]]:
+    """Each text that holds a question as whole sentences, and that question, squeezed."""
+    wanted = {_squeeze(question) for question in questions}
+    width = min([20, *map(len, wanted)])
+    openings = {question[:width] for question in wanted}  # rules out most places at a glance
+    for text in texts:
+        pieces = [_squeeze(piece) for piece in _SENTENCE_EDGE.split(text)]
+        edges = [0, *itertools.accumulate(map(len, pieces))]
+        whole = "".join(pieces)
+        for index, start in enumerate(edges):
+            if whole[start : start + width] not in openings:
+                continue
+            for end in edges[index + 1 :]:
+                inner = whole[start:end]
+                if inner not in wanted:
+                    continue
+                added = whole[:start] + whole[end:]
+                # A short question with more numbers is another one: "What is 1 + 1? Now add 3."
+                if len(inner) >= 50 or not re.search(r"\d", added):
+                    yield text, inner
+
+
+def _squeeze(question: str) -> str:
+    return "".join(question.casefold().split())
 
 
 def _say(notice: str) -> None:

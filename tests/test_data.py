@@ -254,6 +254,32 @@ def test_without(capsys: Capture) -> None:
     assert "dropped 2 of 3" in capsys.readouterr().err
 
 
+LONG = "A train covers 120 km in 2 hours, and then 60 km in 3. Find its mean speed $v$"
+
+
+@pytest.mark.parametrize(
+    ("question", "other", "same"),
+    [
+        ("What is 1 + 1?", "What is 1 + 1? Let's think step by step.", True),
+        ("What is 1 + 1", "Solve this.\n\nQuestion: what is 1+1?\nAnswer:", True),
+        (LONG, LONG + " Round to 2 places.", True),
+        (LONG, f"Use at most 3 calls: {LONG}. box it", True),
+        (LONG, LONG + " squared.", False),
+        ("What is 1 + 1", "What is 1 + 12?", False),
+        ("What is 1 + 1", "What is 1 + 1.5?", False),
+        ("What is 1 + 1", "What is 1 + 1 + x?", False),
+        ("What is 1 + 1?", "What is 1 + 1? Now add 3.", False),
+        ("What is 5", "What is 5! Think.", False),
+        ("1 + 1 = ?", "x - 1 + 1 = ?", False),
+    ],
+)
+def test_without_an_instruction_on_either_side(question: str, other: str, same: bool) -> None:
+    plain, wrapped = [Problem(question, "1")], [Problem(other, "1")]
+    assert without(wrapped, plain) == ([] if same else wrapped)
+    assert without(plain, wrapped) == ([] if same else plain)
+    assert without(plain, []) == plain
+
+
 @pytest.fixture
 def server(tmp_path: Path, monkeypatch: pytest.MonkeyPatch) -> Iterator[dict[str, Any]]:
     """Stands in for MATH-500's address. A test edits the reply through the dict."""
@@ -401,3 +427,10 @@ def test_the_svamp_split_never_changes(monkeypatch: pytest.MonkeyPatch) -> None:
         [501, 499],
         ["afb9194da146", "d9db9023768a"],
     )
+
+
+def test_verl_amc_holds_all_of_amc23(monkeypatch: pytest.MonkeyPatch, capsys: Capture) -> None:
+    pytest.importorskip("pyarrow")
+    public("amc23.jsonl", monkeypatch)
+    assert len(without(load(public("verl_amc.parquet", monkeypatch)), load("amc23"))) == 43
+    assert "dropped 40 of 83" in capsys.readouterr().err
