@@ -15,6 +15,7 @@ Parquet file:
 [Problem(question='What is 6 * 6?', answer='36', level='', solution='')]
 """
 
+import ast
 import csv
 import hashlib
 import http.client
@@ -27,8 +28,10 @@ import re
 import sys
 import urllib.request
 import uuid
+import warnings
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field
 from decimal import Decimal
 from functools import lru_cache
@@ -49,6 +52,11 @@ _ANSWER = (
     "answer answers rewardmodel lsolutions target gold"
 ).split()
 _SOLUTION = ["solution", "solutions", "response", "output"]
+_ALTERNATIVES = (  # lists of which any one item is right
+    "goldenanswers goldanswers correctanswers acceptedanswers acceptableanswers possibleanswers "
+    "alternativeanswers answeraliases aliases"
+).split()
+_ANY_GOLD = [*_ANSWER, *_SOLUTION, *_ALTERNATIVES, "gt"]
 
 _HUB = "https://huggingface.co"
 _GITHUB = "https://raw.githubusercontent.com"
@@ -89,10 +97,21 @@ _SHA256 = {
 
 # Where an instruction may meet a question: at a stop, a colon, a new line or a capitalised word.
 _SENTENCE_EDGE = re.compile(r"([?\n。？：]|\.(?!\d)|\s(?:(?<=[:!]\s)|(?=[A-Z][a-z])))")
+# What JSON makes of LaTeX whose backslashes were not doubled: \frac, \right, \times, \neq.
+_LOST_BACKSLASH = re.compile(
+    r"[\b\f\r][a-z]|\t(ext|imes|heta|riangle|frac|ilde|(an|au|o)\b)|\n(eq|abla|otin)\b| \ne "
+)
+_PLACEHOLDER = re.compile(r"(?i)(nan|none|null|<na>|#?n/a|not ?found|unknown|proof|#\S+[!?])\.?")
+_PRINTED = re.compile(r"""([\[{]\s*)+["']|b["']|array\(""")  # as JSON or Python prints an object
+_LABELLED = re.compile(r"(?im)^[#* ]*(?:the )?(?:final )?answer(?: is)?\**[:\n][*\s]*(\S.*)\Z")
+_SURROGATE = re.compile(r"[\ud800-\udfff]")
 
 
 class DataError(ValueError):
     """Problems could not be loaded. The message is one line: the file, the row and the cause."""
+
+    def __init__(self, message: str) -> None:
+        super().__init__(_printable(message))
 
 
 @dataclass(frozen=True)
@@ -163,7 +182,12 @@ def _squeeze(question: str) -> str:
 
 
 def _say(notice: str) -> None:
-    print(notice, file=sys.stderr)
+    print(_printable(notice), file=sys.stderr)
+
+
+def _printable(text: str) -> str:
+    """Control characters spelled out, since a terminal would obey them."""
+    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
 
 
 def _one_line(message: object) -> str:
@@ -248,6 +272,7 @@ def _read(path: Path) -> list[Problem]:
     """File → rows → problems, with one notice for each kind of row that is skipped or in doubt."""
     problems = []
     notices: dict[str, list[str]] = defaultdict(list)  # a doubt → the rows that raise it
+    known: dict[str, set[str]] = {}  # a question → its answers where it first stood
     for where, row in _rows(path, notices):
         try:
             problem, doubts = _problem(row)
@@ -261,6 +286,17 @@ def _read(path: Path) -> list[Problem]:
             doubts = ["skipped, a spreadsheet's total"]
         else:
             problems.append(problem)
+            answers = {problem.answer, *problem.alternatives}
+            question = _one_line(problem.question)
+            if question not in known:
+                known[question] = answers
+            elif known[question] & answers:
+                doubts.append("repeat an earlier question, so a score looks surer than it is")
+            else:
+                doubts.append("repeat an earlier question with another answer")
+            if all(map(_cannot_be_matched, answers)):
+                doubt = "with a gold that a reply is unlikely to match"
+                notices[doubt].append(f"{where}, {problem.answer[:60]!r}")
         for doubt in doubts:
             notices[doubt].append(where)
     summary = [f"{len(rows)} row(s) {what} (first: {rows[0]})" for what, rows in notices.items()]
@@ -271,6 +307,17 @@ def _read(path: Path) -> list[Problem]:
     return problems
 
 
+def _cannot_be_matched(gold: str) -> bool:
+    """Whether a gold is a placeholder, a printed object or prose. "Paris" is none of them."""
+    if _PLACEHOLDER.fullmatch(gold) or _PRINTED.match(gold) or "###" in gold:
+        return True
+    words = re.findall(r"(?<![\\\w])[^\W\d_]{2,}", gold)  # a LaTeX command is no word
+    if not re.search(r"[a-z\d$]\.$|。|\n|\b(is|are|has|have)\b", gold):
+        return len(words) > 12  # no sentence, so it may be a title
+    holds_number = re.search(r"\d", gold)  # which is all that a reply would give
+    return len(words) > (2 if holds_number else 6)
+
+
 def _rows(path: Path, notices: dict[str, list[str]]) -> Iterator[tuple[str, Any]]:
     """Each row after its place ("line 3"). The content tells the format: suffixes often lie."""
     if path.stat().st_size > _MAX_BYTES:
@@ -278,18 +325,40 @@ def _rows(path: Path, notices: dict[str, list[str]]) -> Iterator[tuple[str, Any]
     content = path.read_bytes()
     if content.startswith((b"PK\x03\x04", b"\x1f\x8b", b"\xd0\xcf")):
         raise ValueError("a workbook or an archive. Unpack it, or save it as CSV")
+    if content.startswith(b"version https://git-lfs"):
+        raise ValueError("line 1: a Git LFS pointer, not the data. Get that with: git lfs pull")
     if content.startswith(b"PAR1"):
-        try:
-            from pyarrow.parquet import ParquetFile
-        except ImportError:
-            raise ValueError('Parquet needs pyarrow: pip install ".[parquet]"') from None
-        rows = ParquetFile(path).read().to_pylist()
-        return _numbered(_unique(row.items()) for row in rows)
+        return _numbered(_parquet_rows(path))
     text = _decode(content, notices)
     text = re.sub(r"\r\r\n|\r\n?", "\n", text).rstrip("\x1a")
     if path.suffix.lower() in (".json", ".jsonl") or re.match(r'\s*(\[\s*)?\{\s*"', text):
         return _json_rows(text)
     return _table_rows(text, notices)
+
+
+def _parquet_rows(path: Path) -> Iterator[dict[str, Any]]:
+    try:
+        from pyarrow import scalar
+        from pyarrow.parquet import ParquetFile
+    except ImportError:
+        raise ValueError('Parquet needs pyarrow: pip install ".[parquet]"') from None
+
+    def as_written(value: Any, kind: Any) -> Any:
+        """A float32 as 0.1, where Python would widen it to 0.10000000149011612."""
+        if isinstance(value, dict):
+            return {name: as_written(item, kind[name].type) for name, item in value.items()}
+        if isinstance(value, list):
+            return [as_written(item, kind.value_type) for item in value]
+        if isinstance(value, float) and kind == "float32" and not value.is_integer():
+            return float(scalar(value, kind).cast("string").as_py())
+        return value
+
+    table = ParquetFile(path).read()
+    golds = [c for c in table.schema if _fold(c.name) in _ANY_GOLD]
+    for row in table.to_pylist():
+        for column in golds:
+            row[column.name] = as_written(row[column.name], column.type)
+        yield _unique(row.items())
 
 
 def _decode(content: bytes, notices: dict[str, list[str]]) -> str:
@@ -344,10 +413,11 @@ def _find_header(text: str) -> tuple[int, list[str], str]:
             trimmed = line.rstrip(delimiter + " ")
             header = next(csv.reader([trimmed], delimiter=delimiter, skipinitialspace=True))
             names = {_fold(name) for name in header}
-            if names.intersection(_QUESTION) and names.intersection(_ANSWER + _SOLUTION):
+            if names.intersection(_QUESTION) and names.intersection(_ANY_GOLD):
                 return number, header, delimiter
     wanted = "both a question and an answer column, as in: question,answer"
-    raise ValueError(f"lines 1-50: no header that names {wanted}")
+    found = first_lines[0][:40]
+    raise ValueError(f"lines 1-50: no header that names {wanted} (line 1 is {found!r})")
 
 
 def _table_rows(text: str, notices: dict[str, list[str]]) -> Iterator[tuple[str, Any]]:
@@ -379,58 +449,180 @@ def _problem(raw: Any) -> tuple[Problem, list[str]]:
     row = {_fold(name): value for name, value in raw.items()}
     if not row.keys() & _QUESTION:
         raise ValueError(f"no question column among {list(raw)!r:.200}. Name one 'question'")
-    for name in row.keys() & _QUESTION:
-        if isinstance(row[name], list) and str in map(type, row[name][1:]):
-            raise ValueError("a list of questions. Write one object for each problem")
-    unread = [name for name in ("options", "choices") if row.get(name)]
+    unread = [name for name in ("options", "choices", "alternatives") if row.get(name)]
     doubts = [f"with a {name!r} column that is not read" for name in unread]
 
-    def column(names: Iterable[str]) -> str:
-        present = [name for name in names if name in row]
-        texts = [_text(row[name]) for name in present]
-        if len(set(texts) - {""}) > 1 and names is not _SOLUTION:
-            doubts.append(f"where {' and '.join(present)} differ: used the first that is filled")
-        return next(filter(None, texts), "")
+    question, reply = _question(row, doubts)
+    answer, solution, alternatives = _answer(row, reply, doubts)
+    level = _first(_texts(row, ["level", "difficulty"]), doubts)
+    level = _plain(re.sub(r"(?i)^level\s*\??", "", level))
+    transcript = _transcript(row, doubts)
 
-    question = column(_QUESTION)
-    answer = column(_ANSWER)
-    solution = column(_SOLUTION)
-    has_answer = row.keys() & _ANSWER
-    marked = answer if has_answer else solution
+    cells = [row.get(name) for name in _QUESTION + _ANSWER]
+    unstripped = [cell for cell in cells if isinstance(cell, str)]  # strip() removes \f
+    if any(map(_LOST_BACKSLASH.search, {question, answer, *unstripped})):
+        doubts.append(r"with a control character, as when JSON has \frac for \\frac")
+    texts = [question, answer, level, solution, transcript, *alternatives]
+    mended = [_SURROGATE.sub("\ufffd", text) for text in texts]  # no tokenizer takes one
+    if mended != texts:
+        doubts.append("with a broken character (a lone surrogate or byte), read as U+FFFD")
+    question, answer, level, solution, transcript, *alternatives = mended
+    return Problem(question, answer, level, solution, transcript, tuple(alternatives)), doubts
+
+
+def _question(row: dict[str, Any], doubts: list[str]) -> tuple[str, str]:
+    """The question after its context, and the assistant's reply if the row is a finished chat."""
+    texts = {}
+    reply = ""
+    for name in _present(row, _QUESTION):
+        cell = row[name]
+        if isinstance(cell, list) and str in map(type, cell[1:]):
+            raise ValueError("a list of questions. Write one object for each problem")
+        texts[name] = _text(cell)
+        chat = _unprinted(cell) or cell
+        if _is_chat(chat):
+            with suppress(ValueError):  # what is not text stays as it was printed
+                texts[name] = _text(chat) or texts[name]
+                if chat[-1]["role"] == "assistant":
+                    reply = _text(chat[-1].get("content"))
+    question = _first(texts, doubts)
+    if question.startswith(("[{'", '[{"')):
+        doubts.append("with a question that is a printed list, kept as written")
+    if question:
+        context = _first(_texts(row, _CONTEXT), doubts)
+        question = f"{context} {question}".strip()
+    return question, reply
+
+
+def _answer(row: dict[str, Any], reply: str, doubts: list[str]) -> tuple[str, str, list[str]]:
+    """The answer, the worked solution, and the other answers that are right."""
+    texts = {}
+    others = []
+    for name in _present(row, _ANSWER):
+        texts[name], *rest = _golds(name, row[name], doubts)
+        others += rest
+    for name in _present(row, _ALTERNATIVES):
+        with suppress(ValueError):  # a column of that name may hold something else
+            others += _golds(name, row[name], doubts)
+    others = [_plain(other) for other in others if other]
+
+    answer = _first(texts, doubts)
+    solution = _first(_texts(row, _SOLUTION), doubts=[])  # two solutions may well differ
+    if not _present(row, _ANY_GOLD):
+        solution = reply
+    marked = answer if texts else solution
     if marked.count(r"\boxed") > 1:
         doubts.append("with several boxes: used the last")
     final = _final(marked)
-    if not has_answer:
+    if not texts:
         is_short = len(solution) <= 40  # a short "solution" is just the answer
-        answer = final or (solution if is_short else "") or column(["gt"])
+        answer = final or (solution if is_short else "")
     elif final is not None:  # GSM8K keeps its working in the answer column
         solution = solution or answer.rpartition("####")[0].strip()
         answer = final
-    unstripped = "".join(str(row[name]) for name in row.keys() & (_QUESTION + _ANSWER))
-    if re.search(r"[\b\f][a-z]|\t(ext|imes|heta|riangle)", unstripped):  # strip() removes \f
-        doubts.append(r"with a control character, as when JSON has \frac for \\frac")
-    if question:
-        question = f"{column(_CONTEXT)} {question}".strip()
-    level = column(["level", "difficulty"])
-    level = re.sub(r"(?i)^level\s*\??", "", level)
-    transcript = row.get("transcript")
-    if not transcript and "gt" in row and isinstance(row.get("code"), list):  # ToRA's outputs
-        transcript = next(iter(row["code"]), "")
-    if not isinstance(transcript, str):
-        transcript = ""
-    return Problem(question, _plain(answer), _plain(level), solution, transcript), doubts
+    answer = _plain(answer)
+    with suppress(ValueError):
+        gt = _plain(_golds("gt", row.get("gt"), doubts)[0])
+        answer = _first({"the answer": answer, "gt": gt}, doubts)
+    if others and not answer:
+        answer = others[0]
+    elif others and not texts and answer not in others:
+        doubts.append("whose solution gives an answer that is not among those listed: all count")
+    return answer, solution, [other for other in dict.fromkeys(others) if other != answer]
+
+
+def _golds(name: str, cell: Any, doubts: list[str]) -> list[str]:
+    """The answers in a cell, any one of which is right. An empty cell gives one empty answer."""
+    if name not in ("answer", "target", "gold"):  # there, ['a', 'b'] may be the answer itself
+        with suppress(ValueError):
+            unprinted = _unprinted(cell)
+            if unprinted and any(golds := _golds(name, unprinted, doubts)):
+                return golds
+    if isinstance(cell, dict):
+        if "ground_truth" in cell:  # verl
+            return _golds("groundtruth", cell["ground_truth"], doubts)
+        golds = []
+        for key in ("target", "text", "value", "aliases"):  # Search-R1, SQuAD, TriviaQA
+            if key in cell:
+                golds += _golds("aliases", cell[key], doubts)
+        if golds:
+            return golds
+    if isinstance(cell, list) and len(cell) > 1:
+        if name in _ALTERNATIVES:
+            return [_text(item) for item in cell]
+        if name not in ("finalanswer", "lsolutions"):  # these list the parts of one answer
+            doubts.append("with a list joined as one answer: name it golden_answers if any will do")
+    return [_text(cell)]
+
+
+def _transcript(row: dict[str, Any], doubts: list[str]) -> str:
+    cell = row.get("transcript")
+    if not cell and "gt" in row and isinstance(row.get("code"), list):  # ToRA's outputs
+        cell = next(iter(row["code"]), "")
+    if isinstance(cell, (list, dict)):
+        doubts.append("with a transcript that is not text, and is not read")
+        return ""
+    return cell if isinstance(cell, str) else _text(cell)
+
+
+def _present(row: dict[str, Any], names: list[str]) -> list[str]:
+    return [name for name in names if name in row]
+
+
+def _texts(row: dict[str, Any], names: list[str]) -> dict[str, str]:
+    return {name: _text(row[name]) for name in _present(row, names)}
+
+
+def _first(texts: dict[str, str], doubts: list[str]) -> str:
+    """The first of these columns that is filled."""
+    filled = [text for text in texts.values() if text]
+    if len(set(filled)) > 1:
+        doubts.append(f"where {' and '.join(texts)} differ: used the first that is filled")
+    return filled[0] if filled else ""
+
+
+def _unprinted(cell: Any) -> Any:
+    """The object or list that JSON or Python printed into a cell. None for [0, 1], an interval."""
+    if not isinstance(cell, str) or not _PRINTED.match(cell):
+        return None
+    with suppress(ValueError, RecursionError):
+        return json.loads(cell, parse_int=str, parse_float=_decimal)
+    with suppress(ValueError, TypeError, SyntaxError, MemoryError), warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # of backslashes
+        value = ast.literal_eval(cell)
+        if isinstance(value, (list, dict)) and repr(value) == cell:  # NumPy's ['1' '2'] is not 12
+            return value
+    return None
 
 
 def _final(solution: str) -> str | None:
-    """The answer that a solution marks with a last line `#### 72` or a last box, if any."""
-    if match := re.search(r"####(.*)\Z", solution):
-        answer = match[1].strip()
-        has_thousands = re.fullmatch(r"-?\d{1,3}(,\d{3})+(\.\d+)?", answer)
-        return answer.replace(",", "") if has_thousands else answer
-    boxes = list(re.finditer(r"\\(?:boxed|fbox)\s*\{", solution))
+    """The answer that a solution marks: by a line `#### 72`, a box, or "The answer is:"."""
+    box = _last_box(solution)
+    hashed = re.search(r"####(.*)\Z", solution)
+    labelled = _LABELLED.search(solution)
+    numbered = re.findall(r"(?m)^#### *(-?\d[\d,]*(?:\.\d+)?) *$", solution)  # with a tail after it
+    is_heading = hashed and re.search(r"\\boxed|answer|(?<![\\\w])[A-Z][a-z]{2}", hashed[1])
+    if box and (is_heading or not hashed):
+        return box
+    if labelled and (not hashed or labelled.start(1) > hashed.start()):
+        answer = labelled[1].rstrip(".*")
+    elif hashed:
+        answer = hashed[1].strip()
+    elif numbered:
+        answer = numbered[-1]
+    else:
+        return box
+    has_thousands = re.fullmatch(r"-?\d{1,3}(,\d{3})+(\.\d+)?", answer)
+    return answer.replace(",", "") if has_thousands else answer
+
+
+def _last_box(solution: str) -> str | None:
+    boxes = list(re.finditer(r"\\(?:boxed|fbox)\s*(\{|(?=[-\d]|\\[a-z]|[A-Za-z]\b))", solution))
     if not boxes:
         return None
     inside = solution[boxes[-1].end() :]
+    if not boxes[-1][1]:  # $\boxed 6$
+        return re.split(r"[\s$]|\\[)\]]", inside)[0].rstrip(".,")
     depth = 1
     for token in re.finditer(r"\\.|[{}]", inside):  # an escaped brace does not count
         depth += {"{": 1, "}": -1}.get(token[0], 0)
@@ -451,6 +643,8 @@ def _text(value: Any) -> str:
         if "ground_truth" not in value:  # verl's layout
             raise ValueError(f"expected text or a number, found {value!r:.60}")
         return _text(value["ground_truth"])
+    if isinstance(value, bytes):
+        return value.decode(errors="surrogateescape").strip()
     if isinstance(value, (float, Decimal)):
         return _decimal(str(value)) if math.isfinite(value) else ""  # NaN is pandas' empty cell
     return "" if value is None else str(value).strip()

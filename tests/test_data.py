@@ -160,6 +160,7 @@ def test_no_number_loses_digits(tmp_path: Path) -> None:
         ("a.csv", "question,answer\nHalf a\nquestion,1\n", "line 2: 1 cell(s) under 2"),
         ("a.csv", 'question,answer\nQ,"1\nR,2\n', "line 2: unexpected end of data"),
         ("a.csv", "question,answer\nπ,1\n".encode() + b"\xff,2\n", "line 3: not valid utf-8"),
+        ("a.parquet", "version https://git-lfs.github.com/spec/v1\n", "line 1: a Git LFS pointer"),
         ("a.xlsx", b"PK\x03\x04", "save it as CSV"),
     ],
 )
@@ -224,6 +225,122 @@ def test_notices(
     assert [problem.answer for problem in load(save(tmp_path, "a.txt", content))] == answers
     out, err = capsys.readouterr()
     assert notice in err and not out
+
+
+def jsonl(folder: Path, *rows: dict[str, Any]) -> Path:
+    return save(folder, "a.jsonl", "\n".join(map(json.dumps, rows)))
+
+
+WORK = "Six boxes of seven eggs make 6 * 7 eggs in all.\n"
+REPLY = {"role": "assistant", "content": r"<think>6 * 7</think>\boxed{42}"}
+
+
+@pytest.mark.parametrize(
+    "cells",
+    [
+        {"reward_model": {"ground_truth": '["42"]'}},
+        {"reward_model": "{'style': 'rule', 'ground_truth': '42'}", "prompt": repr(CHAT)},
+        {"reward_model": '{"ground_truth": 42.0}', "prompt": json.dumps(CHAT)},
+        {"final_answer": "['42']"},
+        {"solution": WORK + r"#### Final answer: $\boxed{42}$"},
+        {"solution": WORK + "\\boxed{42}\n#### Checked"},
+        {"solution": WORK + "#### Final answer: 42"},
+        {"solution": WORK + "#### Answer\n42"},
+        {"solution": WORK + "Answer:\n#### 42"},
+        {"solution": WORK + "\\boxed{6}\n#### 42"},
+        {"solution": WORK + r"So $\boxed 42$."},
+        {"response": WORK + "#### 42\nThe answer is: 42"},
+        {"response": WORK + "**Answer:** 42."},
+        {"answer": WORK + "#### 42\nGood luck!"},
+        {"prompt": [*CHAT, REPLY]},
+        {"prompt": [*CHAT, REPLY | {"content": "41"}], "gt": 42},
+        {"answer": 42, "gt": {"x": 1}, "aliases": {"x": 1}},
+    ],
+)
+def test_the_plain_answer(cells: dict[str, Any], tmp_path: Path, capsys: Capture) -> None:
+    (problem,) = load(jsonl(tmp_path, {"prompt": "Q"} | cells))
+    assert (problem.question, problem.answer, problem.alternatives) == ("Q", "42", ())
+    assert capsys.readouterr().err == ""
+
+
+@pytest.mark.parametrize(
+    "cells",
+    [
+        {"golden_answers": ["Oslo", "Christiania", "Oslo"]},
+        {"possible_answers": '["Oslo", "Christiania"]'},
+        {"answer": "Oslo", "answer_aliases": ["Christiania"]},
+        {"answer": {"value": "Oslo", "aliases": ["Christiania", "Oslo"]}},
+        {"answers": {"text": ["Oslo", "Christiania"], "answer_start": [0, 9]}},
+        {"reward_model": {"ground_truth": {"target": ["Oslo", "Christiania"]}}},
+    ],
+)
+def test_alternatives(cells: dict[str, Any], tmp_path: Path, capsys: Capture) -> None:
+    problems = load(jsonl(tmp_path, {"question": "Q"} | cells))
+    assert problems == [Problem("Q", "Oslo", alternatives=("Christiania",))]
+    assert capsys.readouterr().err == ""
+
+
+UNMATCHABLE = ["nan", "NULL", "None", "proof", "notfound", "#DIV/0!", "{'x': 1}", "['1' '2']"]
+UNMATCHABLE += ["So there are 42 eggs.", "The triangle is isosceles, so the claim holds."]
+MATCHABLE = ["Paris", "Martin Luther King Jr.", "The Lord of the Rings: The Two Towers", "[0, 1]"]
+MATCHABLE += [r"\{1, 2\}", r"\sin x + \cos x + \tan 2x", "18 miles a day", "3 March 1847"]
+
+
+@pytest.mark.parametrize("gold", UNMATCHABLE + MATCHABLE)
+def test_a_gold_that_cannot_be_matched(gold: str, tmp_path: Path, capsys: Capture) -> None:
+    rows = [{"question": "P", "answer": "1"}]
+    rows += [{"question": question, "answer": gold} for question in "QR"]
+    assert [problem.answer for problem in load(jsonl(tmp_path, *rows))] == ["1", gold, gold]
+    notice = f"2 row(s) with a gold that a reply is unlikely to match (first: line 2, {gold!r})"
+    assert (notice in capsys.readouterr().err) == (gold in UNMATCHABLE)
+
+
+@pytest.mark.parametrize(
+    ("cells", "answer", "notice"),
+    [
+        ({"answer": "1"}, "1", "repeat an earlier question, so"),
+        ({"answer": "2"}, "2", "repeat an earlier question with another answer"),
+        ({"answers": ["a", "b"]}, "a, b", "joined as one answer"),
+        ({"final_answer": "['1' '2']"}, "['1' '2']", "unlikely to match"),
+        ({"ground_truth": '{"inputs": []}'}, '{"inputs": []}', "unlikely to match"),
+        ({"response": "a", "golden_answers": ["b"]}, "a", "not among those listed"),
+        ({"answer": "1", "gt": "2"}, "1", "gt differ"),
+        ({"answer": "1", "transcript": ["a", "b"]}, "1", "transcript that is not text"),
+        ({"answer": "1\ud83d"}, "1\ufffd", "a lone surrogate"),
+        ({"answer": "1", "question": "x \neq 2"}, "1", "control character"),
+        ({"answer": "1", "question": "\tan x"}, "1", "control character"),
+        ({"answer": "1", "question": [{"role": "user", "content": "2\rho"}]}, "1", "control"),
+    ],
+)
+def test_a_doubtful_row_stays(
+    cells: dict[str, Any], answer: str, notice: str, tmp_path: Path, capsys: Capture
+) -> None:
+    path = jsonl(tmp_path, {"question": "Q", "answer": "1"}, {"question": "Q"} | cells)
+    assert [problem.answer for problem in load(path)] == ["1", answer]
+    assert re.search(rf"1 row\(s\) .*{notice}.*\(first: line 2", capsys.readouterr().err)
+
+
+def test_messages_hold_no_control_character(tmp_path: Path, capsys: Capture) -> None:
+    load(save(tmp_path, "\x1b[2J.csv", "question,answer\nQ,{'\x1b[2J'\n"))
+    with pytest.raises(DataError) as caught:
+        load(save(tmp_path, "a.json", json.dumps({"\x1b[2J": OBJECTS, "b": OBJECTS})))
+    for message in (capsys.readouterr().err.strip(), str(caught.value)):
+        assert message.isprintable() and r"\x1b[2J" in message
+
+
+def test_parquet_types(tmp_path: Path) -> None:
+    pyarrow, parquet = pytest.importorskip("pyarrow"), pytest.importorskip("pyarrow.parquet")
+    nested = pyarrow.struct({"ground_truth": pyarrow.list_(pyarrow.float32())})
+    for cell, kind, answer in [
+        (0.1, "float32", "0.1"),
+        (2.0**30, "float32", "1073741824"),
+        (0.10000000149011612, "float64", "0.10000000149011612"),
+        ({"ground_truth": [1e-7]}, nested, "0.0000001"),
+        (b"42", "binary", "42"),
+    ]:
+        columns = {"question": ["π?".encode()], "answer": pyarrow.array([cell], kind)}
+        parquet.write_table(pyarrow.table(columns), tmp_path / "a.parquet")
+        assert load(tmp_path / "a.parquet") == [Problem("π?", answer)]
 
 
 def test_parquet(tmp_path: Path) -> None:
