@@ -8,6 +8,7 @@ import io
 import json
 import os
 import random
+import re
 import sys
 import threading
 from collections.abc import Iterator
@@ -20,7 +21,10 @@ import data
 from data import DataError, Problem, load, without
 
 PUBLIC = Path(os.environ.get("MSARL_DATA") or Path(__file__).parents[2] / "shared" / "data")
-ROWS = [("Zoë’s share, in euros; how much?", "36"), ('Write "half"\n\nas a fraction.', r"\frac{1}{2}")]
+ROWS = [
+    ("Zoë’s share, in euros; how much?", "36"),
+    ('Write "half"\n\nas a fraction.', r"\frac{1}{2}"),
+]
 CLEAN = [Problem(*row) for row in ROWS]
 OBJECTS = [{"question": question, "answer": answer} for question, answer in ROWS]
 JSONL = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in OBJECTS)
@@ -63,7 +67,10 @@ SAVED = {
 def test_however_it_was_saved(name: str, tmp_path: Path, capsys: Capture) -> None:
     for encoding in ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"):
         for newline in ("\n", "\r\n", "\r"):
-            assert load(save(tmp_path, name, SAVED[name].replace("\n", newline).encode(encoding))) == CLEAN
+            assert (
+                load(save(tmp_path, name, SAVED[name].replace("\n", newline).encode(encoding)))
+                == CLEAN
+            )
     assert capsys.readouterr() == ("", "")
 
 
@@ -74,16 +81,26 @@ BOXED = r"So $\boxed{\left\{\frac{1}{2}\right.}$."
 @pytest.mark.parametrize(
     ("row", "expected"),
     [
-        ({"problem": "Q", "answer": "025", "level": "Level 3", "solution": "S"}, Problem("Q", "025", "3", "S")),
+        (
+            {"problem": "Q", "answer": "025", "level": "Level 3", "solution": "S"},
+            Problem("Q", "025", "3", "S"),
+        ),
         ({"problem": "Q", "answer": 0, "level": "Level ?"}, Problem("Q", "0")),
-        ({"question": "Q", "answer": "<<48/2=24>>24\n#### 1,024"}, Problem("Q", "1024", "", "<<48/2=24>>24")),
+        (
+            {"question": "Q", "answer": "<<48/2=24>>24\n#### 1,024"},
+            Problem("Q", "1024", "", "<<48/2=24>>24"),
+        ),
         ({"question": "Q\u2028R", "answer": "1,024"}, Problem("Q\u2028R", "1,024")),
         ({"Body": "B.", "Question": "Q", "Answer": 36.0}, Problem("B. Q", "36")),
         ({"question": "Q", "context": None, "final_answer": ["$x$", 2.0]}, Problem("Q", "$x$, 2")),
         ({"prompt": CHAT, "reward_model": {"ground_truth": "142.0"}}, Problem("Q", "142")),
-        ({"problem": "Q", "solution": BOXED}, Problem("Q", r"\left\{\frac{1}{2}\right.", "", BOXED)),
+        (
+            {"problem": "Q", "solution": BOXED},
+            Problem("Q", r"\left\{\frac{1}{2}\right.", "", BOXED),
+        ),
         ({"prompt": "Q", "solution": "34"}, Problem("Q", "34", "", "34")),
         ({"question": "Q", "answer": "1\xa0234\u202f567.0"}, Problem("Q", "1234567")),
+        ({"question": "Q", "gt": "7", "code": ["T", "U"]}, Problem("Q", "7", transcript="T")),
         ({"input": "Q", "target": r"\boxed{7}"}, Problem("Q", "7")),
     ],
 )
@@ -91,9 +108,22 @@ def test_layouts(row: dict[str, Any], expected: Problem, tmp_path: Path) -> None
     assert load(save(tmp_path, "a.jsonl", json.dumps(row, ensure_ascii=False))) == [expected]
 
 
+def test_a_transcript_is_kept_as_text(tmp_path: Path) -> None:
+    rows = 'question,answer,Transcript\nQ,1,"```python\n  1.0\n```\n"\nR,2,2.0\nS,3,\n'
+    problems = load(save(tmp_path, "a.csv", rows))
+    assert [p.transcript for p in problems] == ["```python\n  1.0\n```\n", "2.0", ""]
+    assert "transcript" not in repr(problems) and problems[0].alternatives == ()
+
+
 def test_no_number_loses_digits(tmp_path: Path) -> None:
-    numbers = {"12345678901234567891.0": "12345678901234567891", "1e-07": "0.0000001", "1.5E+03": "1500"}
-    numbers |= {same: same for same in ("0.1234567890123456789012345678901234", "100", "1e999999999")}
+    numbers = {
+        "12345678901234567891.0": "12345678901234567891",
+        "1e-07": "0.0000001",
+        "1.5E+03": "1500",
+    }
+    numbers |= {
+        same: same for same in ("0.1234567890123456789012345678901234", "100", "1e999999999")
+    }
     lines = "".join(f'{{"question": "Q", "answer": {number}}}\n' for number in numbers)
     cells = "question,answer\n" + "".join(f"Q,{number}\n" for number in numbers)
     for path in (save(tmp_path, "a.jsonl", lines), save(tmp_path, "a.csv", cells)):
@@ -106,22 +136,37 @@ def test_no_number_loses_digits(tmp_path: Path) -> None:
         ("a.jsonl", "", "no problems"),
         ("a.jsonl", JSONL + '{"question": "Q", "ans\n' + JSONL, "line 3: bad JSON"),
         ("a.jsonl", JSONL + "7", "line 3: expected an object"),
-        ("a.jsonl", '{"riddle": "Q", "answer": 1}', "line 1: no question column among ['riddle', 'answer']"),
-        ("a.jsonl", '{"question": "Q", "answer": 1, "answer": 2}', "two columns are named 'answer'"),
+        (
+            "a.jsonl",
+            '{"riddle": "Q", "answer": 1}',
+            "line 1: no question column among ['riddle', 'answer']",
+        ),
+        (
+            "a.jsonl",
+            '{"question": "Q", "answer": 1, "answer": 2}',
+            "two columns are named 'answer'",
+        ),
         ("a.jsonl", '{"question": "Q", "answer": {"x": 1}}', "line 1: expected text or a number"),
         ("a.jsonl", '{"question": "Q", "result": 1}', "1 row(s) skipped, no answer"),
         ("a.json", '{"question": ["Q", "R"], "answer": [1, 2]}', "a list of questions"),
-        ("a.json", json.dumps({"train": OBJECTS, "test": OBJECTS}), "several lists of rows (train, test)"),
+        (
+            "a.json",
+            json.dumps({"train": OBJECTS, "test": OBJECTS}),
+            "several lists of rows (train, test)",
+        ),
         ("a.csv", "Q,1\n", "no header"),
         ("a.csv", "question,answer,Answer\nQ,1,2\n", "line 2: two columns are named 'Answer'"),
         ("a.csv", "Title\n" + table() + "Add 1, 2 and 3,6\n", "line 7: 3 cell(s) under 2"),
         ("a.csv", "question,answer\nHalf a\nquestion,1\n", "line 2: 1 cell(s) under 2"),
         ("a.csv", 'question,answer\nQ,"1\nR,2\n', "line 2: unexpected end of data"),
         ("a.csv", "question,answer\nπ,1\n".encode() + b"\xff,2\n", "line 3: not valid utf-8"),
+        ("a.parquet", "version https://git-lfs.github.com/spec/v1\n", "line 1: a Git LFS pointer"),
         ("a.xlsx", b"PK\x03\x04", "save it as CSV"),
     ],
 )
-def test_a_broken_file_gets_one_line(name: str, content: str | bytes, cause: str, tmp_path: Path) -> None:
+def test_a_broken_file_gets_one_line(
+    name: str, content: str | bytes, cause: str, tmp_path: Path
+) -> None:
     with pytest.raises(DataError) as caught:
         load(save(tmp_path, name, content))
     message = str(caught.value)
@@ -154,8 +199,16 @@ def test_missing_unreadable_and_oversized(tmp_path: Path, monkeypatch: pytest.Mo
     ("content", "answers", "notice"),
     [
         ("question,answer\nQ,\nR,0\nS, \n", ["0"], "2 row(s) skipped, no answer (first: line 2)"),
-        ('{"question": "Q", "answer": NaN}\n{"question": "R", "answer": 1}', ["1"], "1 row(s) skipped, no answer"),
-        ("question,answer\nQ,1\n" + "x" * 200_000 + ",2\n", ["1"], "1 row(s) skipped, too long (first: line 3)"),
+        (
+            '{"question": "Q", "answer": NaN}\n{"question": "R", "answer": 1}',
+            ["1"],
+            "1 row(s) skipped, no answer",
+        ),
+        (
+            "question,answer\nQ,1\n" + "x" * 200_000 + ",2\n",
+            ["1"],
+            "1 row(s) skipped, too long (first: line 3)",
+        ),
         ("question,answer\nQ,1\nTotal,1\n", ["1"], "a spreadsheet's total"),
         ("question;answer\nQ;0,5\n", ["0,5"], "decimal comma"),
         ("question,answer,target\nQ,1,2\n", ["1"], "answer and target differ"),
@@ -166,15 +219,136 @@ def test_missing_unreadable_and_oversized(tmp_path: Path, monkeypatch: pytest.Mo
     ],
     ids=range(10),
 )
-def test_notices(content: str | bytes, answers: list[str], notice: str, tmp_path: Path, capsys: Capture) -> None:
+def test_notices(
+    content: str | bytes, answers: list[str], notice: str, tmp_path: Path, capsys: Capture
+) -> None:
     assert [problem.answer for problem in load(save(tmp_path, "a.txt", content))] == answers
     out, err = capsys.readouterr()
     assert notice in err and not out
 
 
+def jsonl(folder: Path, *rows: dict[str, Any]) -> Path:
+    return save(folder, "a.jsonl", "\n".join(map(json.dumps, rows)))
+
+
+WORK = "Six boxes of seven eggs make 6 * 7 eggs in all.\n"
+REPLY = {"role": "assistant", "content": r"<think>6 * 7</think>\boxed{42}"}
+
+
+@pytest.mark.parametrize(
+    "cells",
+    [
+        {"reward_model": {"ground_truth": '["42"]'}},
+        {"reward_model": "{'style': 'rule', 'ground_truth': '42'}", "prompt": repr(CHAT)},
+        {"reward_model": '{"ground_truth": 42.0}', "prompt": json.dumps(CHAT)},
+        {"final_answer": "['42']"},
+        {"solution": WORK + r"#### Final answer: $\boxed{42}$"},
+        {"solution": WORK + "\\boxed{42}\n#### Checked"},
+        {"solution": WORK + "#### Final answer: 42"},
+        {"solution": WORK + "#### Answer\n42"},
+        {"solution": WORK + "Answer:\n#### 42"},
+        {"solution": WORK + "\\boxed{6}\n#### 42"},
+        {"solution": WORK + r"So $\boxed 42$."},
+        {"response": WORK + "#### 42\nThe answer is: 42"},
+        {"response": WORK + "**Answer:** 42."},
+        {"answer": WORK + "#### 42\nGood luck!"},
+        {"prompt": [*CHAT, REPLY]},
+        {"prompt": [*CHAT, REPLY | {"content": "41"}], "gt": 42},
+        {"answer": 42, "gt": {"x": 1}, "aliases": {"x": 1}},
+    ],
+)
+def test_the_plain_answer(cells: dict[str, Any], tmp_path: Path, capsys: Capture) -> None:
+    (problem,) = load(jsonl(tmp_path, {"prompt": "Q"} | cells))
+    assert (problem.question, problem.answer, problem.alternatives) == ("Q", "42", ())
+    assert capsys.readouterr().err == ""
+
+
+@pytest.mark.parametrize(
+    "cells",
+    [
+        {"golden_answers": ["Oslo", "Christiania", "Oslo"]},
+        {"possible_answers": '["Oslo", "Christiania"]'},
+        {"answer": "Oslo", "answer_aliases": ["Christiania"]},
+        {"answer": {"value": "Oslo", "aliases": ["Christiania", "Oslo"]}},
+        {"answers": {"text": ["Oslo", "Christiania"], "answer_start": [0, 9]}},
+        {"reward_model": {"ground_truth": {"target": ["Oslo", "Christiania"]}}},
+    ],
+)
+def test_alternatives(cells: dict[str, Any], tmp_path: Path, capsys: Capture) -> None:
+    problems = load(jsonl(tmp_path, {"question": "Q"} | cells))
+    assert problems == [Problem("Q", "Oslo", alternatives=("Christiania",))]
+    assert capsys.readouterr().err == ""
+
+
+UNMATCHABLE = ["nan", "NULL", "None", "proof", "notfound", "#DIV/0!", "{'x': 1}", "['1' '2']"]
+UNMATCHABLE += ["So there are 42 eggs.", "The triangle is isosceles, so the claim holds."]
+MATCHABLE = ["Paris", "Martin Luther King Jr.", "The Lord of the Rings: The Two Towers", "[0, 1]"]
+MATCHABLE += [r"\{1, 2\}", r"\sin x + \cos x + \tan 2x", "18 miles a day", "3 March 1847"]
+
+
+@pytest.mark.parametrize("gold", UNMATCHABLE + MATCHABLE)
+def test_a_gold_that_cannot_be_matched(gold: str, tmp_path: Path, capsys: Capture) -> None:
+    rows = [{"question": "P", "answer": "1"}]
+    rows += [{"question": question, "answer": gold} for question in "QR"]
+    assert [problem.answer for problem in load(jsonl(tmp_path, *rows))] == ["1", gold, gold]
+    notice = f"2 row(s) with a gold that a reply is unlikely to match (first: line 2, {gold!r})"
+    assert (notice in capsys.readouterr().err) == (gold in UNMATCHABLE)
+
+
+@pytest.mark.parametrize(
+    ("cells", "answer", "notice"),
+    [
+        ({"answer": "1"}, "1", "repeat an earlier question, so"),
+        ({"answer": "2"}, "2", "repeat an earlier question with another answer"),
+        ({"answers": ["a", "b"]}, "a, b", "joined as one answer"),
+        ({"final_answer": "['1' '2']"}, "['1' '2']", "unlikely to match"),
+        ({"ground_truth": '{"inputs": []}'}, '{"inputs": []}', "unlikely to match"),
+        ({"response": "a", "golden_answers": ["b"]}, "a", "not among those listed"),
+        ({"answer": "1", "gt": "2"}, "1", "gt differ"),
+        ({"answer": "1", "transcript": ["a", "b"]}, "1", "transcript that is not text"),
+        ({"answer": "1\ud83d"}, "1\ufffd", "a lone surrogate"),
+        ({"answer": "1", "question": "x \neq 2"}, "1", "control character"),
+        ({"answer": "1", "question": "\tan x"}, "1", "control character"),
+        ({"answer": "1", "question": [{"role": "user", "content": "2\rho"}]}, "1", "control"),
+    ],
+)
+def test_a_doubtful_row_stays(
+    cells: dict[str, Any], answer: str, notice: str, tmp_path: Path, capsys: Capture
+) -> None:
+    path = jsonl(tmp_path, {"question": "Q", "answer": "1"}, {"question": "Q"} | cells)
+    assert [problem.answer for problem in load(path)] == ["1", answer]
+    assert re.search(rf"1 row\(s\) .*{notice}.*\(first: line 2", capsys.readouterr().err)
+
+
+def test_messages_hold_no_control_character(tmp_path: Path, capsys: Capture) -> None:
+    load(save(tmp_path, "\x1b[2J.csv", "question,answer\nQ,{'\x1b[2J'\n"))
+    with pytest.raises(DataError) as caught:
+        load(save(tmp_path, "a.json", json.dumps({"\x1b[2J": OBJECTS, "b": OBJECTS})))
+    for message in (capsys.readouterr().err.strip(), str(caught.value)):
+        assert message.isprintable() and r"\x1b[2J" in message
+
+
+def test_parquet_types(tmp_path: Path) -> None:
+    pyarrow, parquet = pytest.importorskip("pyarrow"), pytest.importorskip("pyarrow.parquet")
+    nested = pyarrow.struct({"ground_truth": pyarrow.list_(pyarrow.float32())})
+    for cell, kind, answer in [
+        (0.1, "float32", "0.1"),
+        (2.0**30, "float32", "1073741824"),
+        (0.10000000149011612, "float64", "0.10000000149011612"),
+        ({"ground_truth": [1e-7]}, nested, "0.0000001"),
+        (b"42", "binary", "42"),
+    ]:
+        columns = {"question": ["π?".encode()], "answer": pyarrow.array([cell], kind)}
+        parquet.write_table(pyarrow.table(columns), tmp_path / "a.parquet")
+        assert load(tmp_path / "a.parquet") == [Problem("π?", answer)]
+
+
 def test_parquet(tmp_path: Path) -> None:
     pyarrow, parquet = pytest.importorskip("pyarrow"), pytest.importorskip("pyarrow.parquet")
-    rows = [{"prompt": CHAT, "reward_model": {"ground_truth": answer}} for answer in (36.0, 1e-7, float("nan"))]
+    rows = [
+        {"prompt": CHAT, "reward_model": {"ground_truth": answer}}
+        for answer in (36.0, 1e-7, float("nan"))
+    ]
     parquet.write_table(pyarrow.Table.from_pylist(rows), tmp_path / "a.parquet")
     assert load(tmp_path / "a.parquet") == [Problem("Q", "36"), Problem("Q", "0.0000001")]
     with pytest.raises(DataError, match="cut.parquet"):
@@ -188,9 +362,39 @@ def test_parquet_without_pyarrow(tmp_path: Path, monkeypatch: pytest.MonkeyPatch
 
 
 def test_without(capsys: Capture) -> None:
-    problems = [Problem("What is 1 + 1?", "2"), Problem("What is 1 + 2?", "3"), Problem("what is 1+1?", "2")]
+    problems = [
+        Problem("What is 1 + 1?", "2"),
+        Problem("What is 1 + 2?", "3"),
+        Problem("what is 1+1?", "2"),
+    ]
     assert without(problems, [Problem("WHAT is\n1+1 ?", "two")]) == [problems[1]]
     assert "dropped 2 of 3" in capsys.readouterr().err
+
+
+LONG = "A train covers 120 km in 2 hours, and then 60 km in 3. Find its mean speed $v$"
+
+
+@pytest.mark.parametrize(
+    ("question", "other", "same"),
+    [
+        ("What is 1 + 1?", "What is 1 + 1? Let's think step by step.", True),
+        ("What is 1 + 1", "Solve this.\n\nQuestion: what is 1+1?\nAnswer:", True),
+        (LONG, LONG + " Round to 2 places.", True),
+        (LONG, f"Use at most 3 calls: {LONG}. box it", True),
+        (LONG, LONG + " squared.", False),
+        ("What is 1 + 1", "What is 1 + 12?", False),
+        ("What is 1 + 1", "What is 1 + 1.5?", False),
+        ("What is 1 + 1", "What is 1 + 1 + x?", False),
+        ("What is 1 + 1?", "What is 1 + 1? Now add 3.", False),
+        ("What is 5", "What is 5! Think.", False),
+        ("1 + 1 = ?", "x - 1 + 1 = ?", False),
+    ],
+)
+def test_without_an_instruction_on_either_side(question: str, other: str, same: bool) -> None:
+    plain, wrapped = [Problem(question, "1")], [Problem(other, "1")]
+    assert without(wrapped, plain) == ([] if same else wrapped)
+    assert without(plain, wrapped) == ([] if same else plain)
+    assert without(plain, []) == plain
 
 
 @pytest.fixture
@@ -201,6 +405,7 @@ def server(tmp_path: Path, monkeypatch: pytest.MonkeyPatch) -> Iterator[dict[str
     class Handler(http.server.BaseHTTPRequestHandler):
         def do_GET(self) -> None:
             reply["requests"] += 1
+            reply["path"] = self.path
             if reply["status"]:  # 0 hangs up without a word
                 self.send_response(reply["status"])
                 self.send_header("Content-Length", str(len(JSONL.encode())))
@@ -209,8 +414,12 @@ def server(tmp_path: Path, monkeypatch: pytest.MonkeyPatch) -> Iterator[dict[str
 
     with http.server.HTTPServer(("127.0.0.1", 0), Handler) as listener:
         threading.Thread(target=listener.serve_forever, args=(0.01,), daemon=True).start()
-        monkeypatch.setattr(data, "_URLS", {"math500": f"http://127.0.0.1:{listener.server_port}/test.jsonl"})
-        monkeypatch.setattr(data, "_SHA256", {"math500": hashlib.sha256(JSONL.encode()).hexdigest()})
+        monkeypatch.setattr(
+            data, "_URLS", {"math500": f"http://127.0.0.1:{listener.server_port}/test.jsonl"}
+        )
+        monkeypatch.setattr(
+            data, "_SHA256", {"math500": hashlib.sha256(JSONL.encode()).hexdigest()}
+        )
         monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
         monkeypatch.setenv("no_proxy", "*")
         monkeypatch.delenv("MSARL_DATA", raising=False)
@@ -235,15 +444,21 @@ def test_downloads_once_and_mends_the_cache(server: dict[str, Any], tmp_path: Pa
         ({"body": JSONL.replace("36", "37").encode()}, "checksum"),
     ],
 )
-def test_a_failed_download(fault: dict[str, Any], cause: str, server: dict[str, Any], tmp_path: Path) -> None:
+def test_a_failed_download(
+    fault: dict[str, Any], cause: str, server: dict[str, Any], tmp_path: Path
+) -> None:
     server.update(fault)
     with pytest.raises(DataError, match=cause) as caught:
         load("math500")
-    assert f"Save {data._URLS['math500']} as {tmp_path / 'msarl' / 'math500.jsonl'}" in str(caught.value)
+    assert f"Save {data._URLS['math500']} as {tmp_path / 'msarl' / 'math500.jsonl'}" in str(
+        caught.value
+    )
     assert not [path for path in tmp_path.rglob("*") if path.is_file()]
 
 
-def test_local_copies_are_unpinned(server: dict[str, Any], tmp_path: Path, monkeypatch: pytest.MonkeyPatch) -> None:
+def test_local_copies_are_unpinned(
+    server: dict[str, Any], tmp_path: Path, monkeypatch: pytest.MonkeyPatch
+) -> None:
     monkeypatch.setenv("MSARL_DATA", str(tmp_path))
     with pytest.raises(DataError, match="math500.jsonl: not found"):
         load("math500")
@@ -251,9 +466,33 @@ def test_local_copies_are_unpinned(server: dict[str, Any], tmp_path: Path, monke
     assert load("math500")[0].answer == "37" and server["requests"] == 0
 
 
+def test_a_mirror_of_the_hub(server: dict[str, Any], monkeypatch: pytest.MonkeyPatch) -> None:
+    monkeypatch.setenv("HF_ENDPOINT", data._URLS["math500"].removesuffix("test.jsonl"))
+    monkeypatch.setitem(data._URLS, "math500", f"{data._HUB}/datasets/a/b/test.jsonl")
+    assert load("math500") == CLEAN
+    assert server["path"] == "/datasets/a/b/test.jsonl"
+
+
+def test_every_address_names_a_commit() -> None:
+    assert data._URLS.keys() == data._SHA256.keys()
+    assert all(re.search("/[0-9a-f]{40}/", url) for url in data._URLS.values())
+
+
+def test_fetch(tmp_path: Path, monkeypatch: pytest.MonkeyPatch) -> None:
+    monkeypatch.setenv("MSARL_DATA", str(tmp_path))
+    path = save(tmp_path, "xquad_en.json", "{}")
+    assert data.fetch("xquad_en") == path
+    with pytest.raises(DataError, match="'xquad' is not one of .*xquad_en"):
+        data.fetch("xquad")
+
+
 def test_a_story_stays_in_one_half() -> None:
     stories = [[letter * length for length in range(1, 5)] for letter in "abcdefghijklmnopqrst"]
-    problems = [Problem(f"How many {' '.join(words[:n])}?", words[0]) for words in stories for n in (2, 3, 4)]
+    problems = [
+        Problem(f"How many {' '.join(words[:n])}?", words[0])
+        for words in stories
+        for n in (2, 3, 4)
+    ]
     train, test = data._split_by_story(problems)
     assert len(train) == len(test) == 30
     assert not {p.answer for p in train} & {p.answer for p in test}
@@ -278,6 +517,7 @@ def public(name: str, monkeypatch: pytest.MonkeyPatch) -> Path:
         ("aime25", 30, "70"),
         ("amc23", 40, "27"),
         ("olympiadbench", 675, "2"),
+        ("tora_gsm8k", 1319, "18"),
     ],
 )
 def test_public_sets(name: str, count: int, first: str, monkeypatch: pytest.MonkeyPatch) -> None:
@@ -296,5 +536,18 @@ def test_math_train_skips_only_empty_answers(monkeypatch: pytest.MonkeyPatch) ->
 def test_the_svamp_split_never_changes(monkeypatch: pytest.MonkeyPatch) -> None:
     public("svamp.jsonl", monkeypatch)
     halves = [load("svamp_train"), load("svamp_test")]
-    digests = [hashlib.sha256("\n".join(p.question for p in half).encode()).hexdigest()[:12] for half in halves]
-    assert ([len(half) for half in halves], digests) == ([501, 499], ["afb9194da146", "d9db9023768a"])
+    digests = [
+        hashlib.sha256("\n".join(p.question for p in half).encode()).hexdigest()[:12]
+        for half in halves
+    ]
+    assert ([len(half) for half in halves], digests) == (
+        [501, 499],
+        ["afb9194da146", "d9db9023768a"],
+    )
+
+
+def test_verl_amc_holds_all_of_amc23(monkeypatch: pytest.MonkeyPatch, capsys: Capture) -> None:
+    pytest.importorskip("pyarrow")
+    public("amc23.jsonl", monkeypatch)
+    assert len(without(load(public("verl_amc.parquet", monkeypatch)), load("amc23"))) == 43
+    assert "dropped 40 of 83" in capsys.readouterr().err
