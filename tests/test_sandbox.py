@@ -1,4 +1,7 @@
-"""The sandbox as its user meets it. Guards are tried only on files, processes and listeners that a test made."""
+"""The sandbox as its user meets it.
+
+Guards are tried only on files, processes and listeners that a test made.
+"""
 
 import ctypes
 import doctest
@@ -6,6 +9,7 @@ import json
 import math
 import os
 import random
+import select
 import shutil
 import signal
 import socket
@@ -14,7 +18,7 @@ import sys
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from pathlib import Path
 
 import pytest
@@ -64,13 +68,17 @@ def eventually(condition: Callable[[], object]) -> None:
 def run_copy(
     folder: Path, script: str, old: str = "", new: str = "", python: str = sys.executable
 ) -> tuple[str, str]:
-    """Run a script beside a lone copy of the sandbox, with one fault edited into the copy if asked."""
+    """Run a script beside a lone copy of the sandbox, with one fault edited in if asked."""
     source = Path(sandbox.__file__).read_text()
     assert old in source
     (folder / "sandbox.py").write_text(source.replace(old, new))
     command = [python, "-c", f"from sandbox import *\n{script}"]
     done = subprocess.run(
-        command, cwd=folder, env=os.environ | {"PYTHONPATH": str(folder)}, capture_output=True
+        command,
+        cwd=folder,
+        env=os.environ | {"PYTHONPATH": str(folder)},
+        capture_output=True,
+        timeout=120,
     )
     return done.stdout.decode(), done.stderr.decode()
 
@@ -243,7 +251,9 @@ def test_files_cannot_be_read(box: Sandbox, tmp_path: Path) -> None:
 
 def test_a_project_with_a_venv_inside_stays_unreadable(box: Sandbox, tmp_path: Path) -> None:
     require(box, "Landlock")
-    subprocess.run([sys.executable, "-m", "venv", "--without-pip", tmp_path / "venv"], check=True)
+    subprocess.run(
+        [sys.executable, "-m", "venv", "--without-pip", tmp_path / "venv"], check=True, timeout=120
+    )
     packages = next(tmp_path.glob("venv/lib/*/site-packages"))
     (packages / "project.pth").write_text(str(tmp_path))  # what an editable install leaves
     for folder in (tmp_path, packages):
@@ -362,7 +372,7 @@ def test_a_killed_worker_is_replaced_when_idle_or_busy() -> None:
         call = thread.submit(box.run, "import time; time.sleep(0.5); 2")
         eventually(lambda: descendants(worker))
         os.kill(worker, signal.SIGKILL)
-        assert call.result() == ("ok", "2\n")
+        assert call.result(timeout=120) == ("ok", "2\n")
 
 
 @linux
@@ -380,10 +390,14 @@ print(fork, flush=True)
 box.run("import time; time.sleep(99)")
 """
     command, pipe = [sys.executable, "-W", "ignore", "-c", script], subprocess.PIPE
-    with subprocess.Popen(
-        command, cwd=tmp_path, stdin=pipe, stdout=pipe, stderr=pipe, start_new_session=True
-    ) as run:
-        assert run.stdout
+    with (
+        subprocess.Popen(
+            command, cwd=tmp_path, stdin=pipe, stdout=pipe, stderr=pipe, start_new_session=True
+        ) as run,
+        ExitStack() as cleanup,
+    ):
+        cleanup.callback(run.kill)  # or a failure would wait for the program
+        assert run.stdout and select.select([run.stdout], [], [], 120)[0]
         fork = int(run.stdout.readline())
         eventually(lambda: len(descendants(run.pid) - {fork}) == 2)
         family = descendants(run.pid) - {fork}
@@ -394,7 +408,7 @@ box.run("import time; time.sleep(99)")
         eventually(
             lambda: all(state == "Z" for pid, (state, _) in processes().items() if pid in family)
         )
-        assert run.communicate()[1] == b""
+        assert run.communicate(timeout=30)[1] == b""
 
 
 @pytest.mark.parametrize(
