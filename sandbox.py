@@ -20,6 +20,7 @@ import builtins
 import ctypes
 import gc
 import importlib
+import json
 import math
 import os
 import random
@@ -47,6 +48,8 @@ _MODULES = """
 """.split()
 _IMPORTS = sorted([*_PACKAGES, *_MODULES])
 _PATIENCE = 60  # seconds of silence after which a worker counts as dead
+_LONGEST = 86400  # a longer timeout is cut to this many seconds, which every timer can hold
+_OVERSLEPT = 124  # the exit code of a program that asked to sleep for longer than its timeout
 _FORK, _KILL = b"f", b"k"  # the two requests that a worker serves, in turn
 
 
@@ -67,7 +70,7 @@ class SandboxError(RuntimeError):
 class Sandbox:
     """Runs `workers` programs at once (one a core, up to 8).
 
-    Each gets `timeout` seconds, `memory_mb` megabytes and `max_output` bytes of output.
+    Each gets `timeout` seconds of CPU time, `memory_mb` megabytes and `max_output` bytes of output.
     """
 
     def __init__(
@@ -86,7 +89,7 @@ class Sandbox:
             raise ValueError("need 0 < timeout < inf, memory_mb >= 64 and max_output >= 2048")
         if workers is None:
             workers = min(8, _cores())
-        self._timeout = timeout
+        self._timeout = float(min(timeout, _LONGEST))
         self._memory_mb = memory_mb
         self._max_output = max_output
         self._threads = ThreadPoolExecutor(workers)
@@ -166,11 +169,13 @@ class Sandbox:
             self._missing = missing
             child.sendall(code.encode(errors="replace"))
             child.shutdown(socket.SHUT_WR)
-            output = _collect(child, self._timeout, self._max_output)
+            output = _collect(child, _wall_limit(self._timeout), self._max_output)
         control.sendall(_KILL)
-        exit_code = int(_receive(control))
+        exit_code, cpu_seconds = json.loads(_receive(control))
 
-        if output is None:  # partial output is dropped: it would depend on the machine's speed
+        # The kernel's count has the last word, so catching the timer's signal gains nothing.
+        overran = cpu_seconds > self._timeout or exit_code in (-signal.SIGPROF, _OVERSLEPT)
+        if overran or output is None:  # partial output would depend on the machine's speed
             reason = f"TimeoutError: the program ran for more than {self._timeout:g} seconds"
             return Result("timeout", reason)
         if exit_code == 0:
@@ -196,12 +201,12 @@ class _Worker:
                 env[name] = os.environ[name]  # to find the same packages
         for library in ("OMP", "OPENBLAS", "MKL"):
             env[f"{library}_NUM_THREADS"] = "1"  # a child cannot start threads
-        arguments = [os.getpid(), int(heavy), int(memory_mb), math.ceil(timeout)]
+        arguments = json.dumps([os.getpid(), heavy, int(memory_mb), timeout])
         self.control, theirs = socket.socketpair()
         self.control.settimeout(_PATIENCE)
         with theirs:
             self.process = subprocess.Popen(
-                [sys.executable, __file__, *map(str, arguments)],
+                [sys.executable, __file__, arguments],
                 stdin=theirs.fileno(),
                 stdout=subprocess.DEVNULL,
                 env=env,
@@ -219,6 +224,11 @@ def _cores() -> int:
     if hasattr(os, "sched_getaffinity"):
         return len(os.sched_getaffinity(0))
     return os.cpu_count() or 1
+
+
+def _wall_limit(timeout: float) -> float:
+    """The end of a program that blocks. It is wide, so that a busy machine does not reach it."""
+    return 10 + 20 * timeout
 
 
 def _receive(peer: socket.socket) -> bytes:
@@ -260,10 +270,12 @@ def _collect(child: socket.socket, seconds: float, limit: int) -> str | None:
 # The worker and its children. Nothing below runs in the trainer's process.
 
 
-def _serve(trainer: int, heavy: int, memory_mb: int, seconds: int) -> None:
+def _serve(trainer: int, heavy: bool, memory_mb: int, timeout: float) -> None:
     """Fork a child at each request. At the next, kill it, reap it and report how it ended."""
     _end_with(trainer)
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # if it is ignored, exit codes are lost
+    signal.signal(signal.SIGPROF, signal.SIG_DFL)  # the CPU timer's signal ends a child...
+    signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGPROF])  # ...once it has read its program
     control = socket.socket(fileno=0)
     packages = _warm_up(heavy)
     missing = _confine_worker(packages, memory_mb)
@@ -274,15 +286,17 @@ def _serve(trainer: int, heavy: int, memory_mb: int, seconds: int) -> None:
             ours, theirs = socket.socketpair()
             pid = os.fork()
             if pid == 0:
-                _child(ours.fileno(), theirs.fileno(), rules, missing, seconds)
+                _child(ours.fileno(), theirs.fileno(), rules, missing, timeout)
             try:
                 with ours, theirs:
                     socket.send_fds(control, [_FORK], [theirs.fileno()])
                 control.recv(1)
             finally:
                 os.kill(pid, signal.SIGKILL)
-                _, status = os.waitpid(pid, 0)
-            control.sendall(b"%d" % os.waitstatus_to_exitcode(status))
+                _, status, usage = os.wait4(pid, 0)
+            exit_code = os.waitstatus_to_exitcode(status)
+            cpu_seconds = usage.ru_utime + usage.ru_stime
+            control.sendall(json.dumps([exit_code, cpu_seconds]).encode())
 
 
 def _end_with(trainer: int) -> None:
@@ -296,7 +310,7 @@ def _end_with(trainer: int) -> None:
     signal.setitimer(signal.ITIMER_REAL, 0.5, 0.5)
 
 
-def _warm_up(heavy: int) -> list[Path]:
+def _warm_up(heavy: bool) -> list[Path]:
     """Import and seed all that the children will share, and return the folders of the packages."""
     if heavy:
         for name in _IMPORTS:
@@ -326,12 +340,11 @@ def _warm_up_sympy(sympy: Any) -> None:
         str([solution, simplified])
 
 
-def _child(channel: int, other_end: int, rules: bytes, missing: str, seconds: int) -> NoReturn:
+def _child(channel: int, other_end: int, rules: bytes, missing: str, timeout: float) -> NoReturn:
     """Lock the door, say so, and only then read the program."""
     exit_code = 1
     try:
-        # In case nobody is left to kill us.
-        resource.setrlimit(resource.RLIMIT_CPU, (seconds + 1, seconds + 1))
+        _limit_time(timeout)
         os.dup2(1, 2)  # stderr goes nowhere, as the worker's stdout does
         os.dup2(channel, 1)
         os.dup2(channel, 0)  # this closes the worker's socket
@@ -340,10 +353,29 @@ def _child(channel: int, other_end: int, rules: bytes, missing: str, seconds: in
         missing += _confine_child(rules)
         os.write(1, missing.encode() + b"\n")
         code = sys.stdin.buffer.read().decode()
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGPROF])
         exit_code = _execute(code)
         sys.stdout.flush()
     finally:
         os._exit(exit_code)  # never return into the worker's loop
+
+
+def _limit_time(timeout: float) -> None:
+    """Count CPU time and sleep. Unlike the wall clock, neither grows on a busy machine."""
+    signal.setitimer(signal.ITIMER_PROF, timeout)
+    whole_seconds = math.ceil(timeout) + 1  # then comes SIGKILL, which no program can catch
+    resource.setrlimit(resource.RLIMIT_CPU, (whole_seconds, whole_seconds))
+    real_sleep = time.sleep
+    slept = 0.0
+
+    def sleep(seconds: float, /) -> None:
+        nonlocal slept
+        if slept + seconds > timeout:
+            os._exit(_OVERSLEPT)  # now, to spare the wait for the wall limit
+        real_sleep(seconds)
+        slept += seconds
+
+    time.sleep = sleep  # type: ignore[assignment]
 
 
 def _execute(code: str) -> int:
@@ -558,4 +590,4 @@ def _seccomp_rules() -> bytes:
 
 
 if __name__ == "__main__":
-    _serve(*map(int, sys.argv[1:]))
+    _serve(*json.loads(sys.argv[1]))

@@ -29,6 +29,7 @@ from sandbox import Result, Sandbox, SandboxError
 DATA = Path(os.environ.get("MSARL_DATA") or Path(__file__).parents[2] / "shared" / "data")
 # The allow-list is only a courtesy, so the guard tests step around it and meet the kernel.
 ESCAPE = "import sys; load = sys.modules['builtins'].__import__; os = load('os'); socket = load('socket')\n"
+BURN = "import time\nwhile time.process_time() < {}: pass\nprint('done')"
 linux = pytest.mark.skipif(sys.platform != "linux", reason="needs /proc")
 
 
@@ -382,7 +383,7 @@ def test_workers_end_quietly_with_the_trainer(tmp_path: Path, ending: str) -> No
     script = f"""
 import os, signal, sys, sandbox
 signal.signal(signal.SIGINT, lambda *_: os._exit(0))
-box = sandbox.Sandbox(99, workers=1)
+box = sandbox.Sandbox(999, workers=1)
 fork = os.fork() if {"fork" in ending} else -1
 if fork == 0:
     os._exit(len(sys.stdin.read()))
@@ -449,6 +450,57 @@ def test_a_layer_lost_in_mid_run_raises() -> None:
 def test_bad_options(options: dict) -> None:
     with pytest.raises(ValueError):
         Sandbox(**options)
+
+
+@pytest.mark.parametrize(
+    "defence",
+    [
+        "",
+        "signal.signal(signal.SIGPROF, lambda *_: None)",
+        "signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())",
+        "with load('contextlib').suppress(OSError): signal.setitimer(signal.ITIMER_PROF, 0)",
+    ],
+)
+def test_the_limit_is_in_fractions_of_cpu_seconds_and_cannot_be_caught(defence: str) -> None:
+    code = f"{ESCAPE}signal = load('signal')\n{defence}\n"
+    with Sandbox(timeout=0.3, workers=1) as box:
+        assert box.run(code + BURN.format(0.1)) == ("ok", "done\n")
+        assert box.run(code + BURN.format(0.5)).status == "timeout"
+
+
+@linux
+def test_time_spent_waiting_for_a_core_does_not_count() -> None:
+    others = descendants(os.getpid())
+    with Sandbox(timeout=1, workers=1) as box:
+        (worker,) = descendants(os.getpid()) - others
+        with ThreadPoolExecutor() as thread:
+            call = thread.submit(box.run, "import time; time.sleep(0.9)\n" + BURN.format(0.3))
+            eventually(lambda: descendants(worker) or call.done())
+            for child in descendants(worker):  # a stopped process is one that gets no core
+                os.kill(child, signal.SIGSTOP)
+                time.sleep(1.2)
+                os.kill(child, signal.SIGCONT)
+            assert call.result(timeout=120) == ("ok", "done\n")
+
+
+def test_sleep_adds_up_and_a_blocked_program_meets_the_wall_limit(
+    monkeypatch: pytest.MonkeyPatch,
+) -> None:
+    with Sandbox(timeout=0.3, workers=1) as box:
+        assert box.run("import time\nfor _ in range(4): time.sleep(0.1)").status == "timeout"
+        assert box.run("import time; time.sleep(-1)").output.startswith("ValueError")
+        monkeypatch.setattr(sandbox, "_wall_limit", lambda timeout: 0.2)
+        assert box.run(ESCAPE + "load('select').select([], [], [], 30)").status == "timeout"
+
+
+@pytest.mark.parametrize(
+    ("timeout", "status"),
+    [(1e12, "ok"), (10**400, "ok"), (1e-9, "timeout")],
+    ids=["1e12", "1e400", "1e-9"],
+)
+def test_extreme_timeouts(timeout: float, status: str) -> None:
+    with Sandbox(timeout) as box:
+        assert box.run("1").status == status
 
 
 def test_misuse() -> None:
