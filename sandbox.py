@@ -47,6 +47,7 @@ _MODULES = """
     string sys textwrap time typing warnings
 """.split()
 _IMPORTS = sorted([*_PACKAGES, *_MODULES])
+_WRITERS = ("print", "pprint", "pretty_print", "write")
 _PATIENCE = 60  # seconds of silence after which a worker counts as dead
 _LONGEST = 86400  # a longer timeout is cut to this many seconds, which every timer can hold
 _OVERSLEPT = 124  # the exit code of a program that asked to sleep for longer than its timeout
@@ -107,7 +108,7 @@ class Sandbox:
             warnings.warn(message, RuntimeWarning, stacklevel=2)
 
     def run(self, code: str) -> Result:
-        """Run one program from a clean slate. Its last expression is printed, unless it is None."""
+        """Run one program from a clean slate. Its last expression is printed, as in a notebook."""
         return self.run_batch([code])[0]
 
     def run_batch(self, codes: list[str]) -> list[Result]:
@@ -196,6 +197,7 @@ class _Worker:
 
     def __init__(self, heavy: bool, memory_mb: int, timeout: float) -> None:
         env = {"PYTHONHASHSEED": "0", "PYTHONUTF8": "1", "PYTHONSAFEPATH": "1"}
+        env["PYTHONINTMAXSTRDIGITS"] = "0"  # print integers of any length: time is limited anyway
         for name in ("LD_LIBRARY_PATH", "PYTHONHOME", "PYTHONPATH", "PYTHONUSERBASE"):
             if name in os.environ:
                 env[name] = os.environ[name]  # to find the same packages
@@ -394,7 +396,7 @@ def _execute(code: str) -> int:
         exec(compile(tree, "<program>", "exec"), scope)
         if last:
             value = eval(compile(last, "<program>", "eval"), scope)
-            if value is not None:
+            if value is not None and not _writes(last, scope):
                 print(value)
     except BaseException as error:
         if isinstance(error, SystemExit) and not error.code:
@@ -403,6 +405,18 @@ def _execute(code: str) -> int:
         os.write(1, b"\0" + _describe(error, code).encode(errors="replace"))
         return 1
     return 0
+
+
+def _writes(expression: ast.AST, scope: dict[str, Any]) -> bool:
+    """Whether an expression does its own writing, so that its value is a count or some Nones."""
+    for node in ast.walk(expression):
+        if isinstance(node, ast.Attribute) and node.attr in _WRITERS:
+            return True
+        if isinstance(node, ast.Name):
+            named = scope.get(node.id, vars(builtins).get(node.id))  # a writer may have an alias
+            if callable(named) and getattr(named, "__name__", "") in _WRITERS:
+                return True
+    return False
 
 
 def _describe(error: BaseException, code: str) -> str:
