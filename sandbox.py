@@ -36,7 +36,10 @@ import traceback
 import warnings
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, Literal, NamedTuple, NoReturn
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, NoReturn
+
+if TYPE_CHECKING:
+    from concurrent.futures import Future
 
 __all__ = ["Result", "Sandbox", "SandboxError"]
 
@@ -82,8 +85,9 @@ class Sandbox:
         memory_mb: int = 1024,
         max_output: int = 4096,
     ) -> None:
-        # Not at the top: its fork hooks would slow every child.
+        # Not at the top: their fork hooks would slow every child.
         from concurrent.futures import ThreadPoolExecutor
+        from threading import Lock
 
         # A smaller max_output would cut an error's line.
         if not (0 < timeout < math.inf and memory_mb >= 64 and max_output >= 2048):
@@ -96,6 +100,8 @@ class Sandbox:
         self._threads = ThreadPoolExecutor(workers)
         self._idle: dict[bool, list[_Worker]] = {False: [], True: []}  # by "has the packages"
         self._missing: bytes | None = None  # the layers that this machine lacks
+        self._started: dict[str, Future[Result]] = {}  # begun by `start`, and not yet collected
+        self._lock = Lock()
         self._closed = False
 
         check = self.run("6 * 7")
@@ -107,17 +113,26 @@ class Sandbox:
             message = f"Not enforced by the sandbox on this machine: {missing}"
             warnings.warn(message, RuntimeWarning, stacklevel=2)
 
+    def start(self, code: str) -> None:
+        """Begin a program in the background. The next run of the same text collects its result."""
+        with self._lock:
+            self._started[code] = self._claim(code)
+
     def run(self, code: str) -> Result:
         """Run one program from a clean slate. Its last expression is printed, as in a notebook."""
         return self.run_batch([code])[0]
 
     def run_batch(self, codes: list[str]) -> list[Result]:
         """Run programs in parallel and return their results in order."""
-        if self._closed:
-            raise SandboxError("the sandbox is closed")
         if isinstance(codes, str):
             raise TypeError("run_batch takes a list of programs; use run for one")
-        return list(self._threads.map(self._dispatch, codes))
+        with self._lock:
+            calls = [self._claim(code) for code in codes]
+        try:
+            return [call.result() for call in calls]
+        finally:
+            for call in calls:
+                call.cancel()  # after a Ctrl-C or a fault, those that still wait need not run
 
     def close(self) -> None:
         """Wait for the running calls, then end every worker."""
@@ -132,6 +147,12 @@ class Sandbox:
 
     def __exit__(self, *exception: object) -> None:
         self.close()
+
+    def _claim(self, code: str) -> "Future[Result]":
+        """Take over the call that `start` began for this program, or begin one."""
+        if self._closed:
+            raise SandboxError("the sandbox is closed")
+        return self._started.pop(code, None) or self._threads.submit(self._dispatch, code)
 
     def _dispatch(self, code: str, retry: bool = False) -> Result:
         """Run a program on an idle worker or a new one. If the worker fails, try once more."""

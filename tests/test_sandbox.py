@@ -514,6 +514,33 @@ def test_extreme_timeouts(timeout: float, status: str) -> None:
         assert box.run("1").status == status
 
 
+def test_a_started_program_runs_once_and_is_collected_once(
+    box: Sandbox, monkeypatch: pytest.MonkeyPatch
+) -> None:
+    ran, dispatch = [], box._dispatch
+    monkeypatch.setattr(box, "_dispatch", lambda code: ran.append(code) or dispatch(code))
+    box.start("1")
+    box.start("1")
+    eventually(lambda: ran)  # before anyone asks for its result
+    assert box.run_batch(["2", "1"]) == [("ok", "2\n"), ("ok", "1\n")]
+    assert ran == ["1", "2"]
+    assert box.run("1") == ("ok", "1\n")
+    assert ran == ["1", "2", "1"]
+
+
+def test_a_started_program_reports_a_fault_when_collected_and_may_be_abandoned() -> None:
+    with Sandbox(timeout=20, workers=1) as box:
+        box._missing = b"something else"
+        box.start("1")
+        with pytest.raises(SandboxError, match="layers changed"):
+            box.run("1")
+        box.start("2")
+    with pytest.raises(SandboxError, match="closed"):
+        box.start("3")
+    with pytest.raises(SandboxError, match="closed"):
+        box.run("2")
+
+
 def test_misuse() -> None:
     with Sandbox(timeout=20) as box, pytest.raises(TypeError):
         box.run_batch("1 + 1")  # type: ignore[arg-type]
