@@ -49,6 +49,7 @@ _MODULES = """
     fractions functools heapq itertools json math numbers operator pprint random re statistics
     string sys textwrap time typing warnings
 """.split()
+_SCIPY = "integrate interpolate linalg optimize signal sparse spatial special stats".split()
 _IMPORTS = sorted([*_PACKAGES, *_MODULES])
 _WRITERS = ("print", "pprint", "pretty_print", "write")
 _PATIENCE = 60  # seconds of silence after which a worker counts as dead
@@ -98,7 +99,7 @@ class Sandbox:
         self._memory_mb = memory_mb
         self._max_output = max_output
         self._threads = ThreadPoolExecutor(workers)
-        self._idle: dict[bool, list[_Worker]] = {False: [], True: []}  # by "has the packages"
+        self._idle: dict[tuple[str, ...], list[_Worker]] = {}  # by what they have imported
         self._missing: bytes | None = None  # the layers that this machine lacks
         self._started: dict[str, Future[Result]] = {}  # begun by `start`, and not yet collected
         self._lock = Lock()
@@ -154,17 +155,26 @@ class Sandbox:
             raise SandboxError("the sandbox is closed")
         return self._started.pop(code, None) or self._threads.submit(self._dispatch, code)
 
+    def _preload_for(self, code: str) -> tuple[str, ...]:
+        """What this program's worker imports: no more than it needs, as a small one forks fast."""
+        words = set(re.findall(r"\w+", code))
+        preload: list[str] = []
+        if words.intersection(_PACKAGES):
+            preload += _IMPORTS
+        if preload and words & {"scipy", "lambdify"}:  # sympy's lambdify imports scipy.special
+            preload += [f"scipy.{name}" for name in _SCIPY]
+        return tuple(preload)
+
     def _dispatch(self, code: str, retry: bool = False) -> Result:
         """Run a program on an idle worker or a new one. If the worker fails, try once more."""
-        # A small process forks faster, so arithmetic gets its own.
-        heavy = any(name in code for name in _PACKAGES)
-        idle = self._idle[heavy]
+        preload = self._preload_for(code)
+        idle = self._idle.setdefault(preload, [])
         worker = None
         if not retry:
             with suppress(IndexError):  # pop is atomic; looking first would race with other threads
                 worker = idle.pop()
         try:
-            worker = worker or _Worker(heavy, self._memory_mb, self._timeout)
+            worker = worker or _Worker(preload, self._memory_mb, self._timeout)
             result = self._call(worker.control, code)
         except OSError as error:
             if worker:
@@ -216,7 +226,7 @@ class _Worker:
     A worker is a new interpreter, since a fork would inherit CUDA, answers and secrets.
     """
 
-    def __init__(self, heavy: bool, memory_mb: int, timeout: float) -> None:
+    def __init__(self, preload: tuple[str, ...], memory_mb: int, timeout: float) -> None:
         env = {"PYTHONHASHSEED": "0", "PYTHONUTF8": "1", "PYTHONSAFEPATH": "1"}
         env["PYTHONINTMAXSTRDIGITS"] = "0"  # print integers of any length: time is limited anyway
         for name in ("LD_LIBRARY_PATH", "PYTHONHOME", "PYTHONPATH", "PYTHONUSERBASE"):
@@ -224,7 +234,7 @@ class _Worker:
                 env[name] = os.environ[name]  # to find the same packages
         for library in ("OMP", "OPENBLAS", "MKL"):
             env[f"{library}_NUM_THREADS"] = "1"  # a child cannot start threads
-        arguments = json.dumps([os.getpid(), heavy, int(memory_mb), timeout])
+        arguments = json.dumps([os.getpid(), preload, int(memory_mb), timeout])
         self.control, theirs = socket.socketpair()
         self.control.settimeout(_PATIENCE)
         with theirs:
@@ -293,14 +303,14 @@ def _collect(child: socket.socket, seconds: float, limit: int) -> str | None:
 # The worker and its children. Nothing below runs in the trainer's process.
 
 
-def _serve(trainer: int, heavy: bool, memory_mb: int, timeout: float) -> None:
+def _serve(trainer: int, preload: list[str], memory_mb: int, timeout: float) -> None:
     """Fork a child at each request. At the next, kill it, reap it and report how it ended."""
     _end_with(trainer)
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # if it is ignored, exit codes are lost
     signal.signal(signal.SIGPROF, signal.SIG_DFL)  # the CPU timer's signal ends a child...
     signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGPROF])  # ...once it has read its program
     control = socket.socket(fileno=0)
-    packages = _warm_up(heavy)
+    packages = _warm_up(preload)
     missing = _confine_worker(packages, memory_mb)
     rules = _seccomp_rules()
     gc.freeze()  # or a child's first collection would touch, and so copy, every page
@@ -333,12 +343,11 @@ def _end_with(trainer: int) -> None:
     signal.setitimer(signal.ITIMER_REAL, 0.5, 0.5)
 
 
-def _warm_up(heavy: bool) -> list[Path]:
+def _warm_up(preload: list[str]) -> list[Path]:
     """Import and seed all that the children will share, and return the folders of the packages."""
-    if heavy:
-        for name in _IMPORTS:
-            with suppress(ModuleNotFoundError):
-                importlib.import_module(name)
+    for name in preload:
+        with suppress(ModuleNotFoundError):
+            importlib.import_module(name)
     if "numpy" in sys.modules:
         importlib.import_module("numpy.random").seed(0)
     if "sympy" in sys.modules:

@@ -441,7 +441,7 @@ def test_a_missing_layer_is_named_once(
 
 
 @pytest.mark.parametrize(
-    "line", ["packages = _warm_up(heavy)", "os.close(other_end)", "random.seed(0)"]
+    "line", ["packages = _warm_up(preload)", "os.close(other_end)", "random.seed(0)"]
 )
 def test_a_broken_sandbox_raises(tmp_path: Path, line: str) -> None:
     _, errors = run_copy(tmp_path, "Sandbox(20)", f"  {line}", "  raise RuntimeError")
@@ -539,6 +539,17 @@ def test_a_started_program_reports_a_fault_when_collected_and_may_be_abandoned()
         box.start("3")
     with pytest.raises(SandboxError, match="closed"):
         box.run("2")
+
+
+def test_scipy_is_warm_only_for_the_programs_that_need_it(box: Sandbox) -> None:
+    if "ModuleNotFoundError" in box.run("import scipy").output:
+        pytest.skip("scipy is optional")
+    loaded = "import sys; ['sci' + 'py.' + name in sys.modules for name in ('optimize', 'stats')]"
+    assert box.run(f"import scipy; {loaded}").output == "[True, True]\n"
+    assert box.run(f"from sympy import lambdify; {loaded}").output == "[True, True]\n"
+    assert box.run(f"import sympy; {loaded}").output == "[False, False]\n"
+    draw = "from scipy import stats; round(stats.norm.rvs(), 4)"
+    assert box.run(draw) == ("ok", "1.7641\n")
 
 
 def test_misuse() -> None:
