@@ -19,7 +19,7 @@ import ast
 import builtins
 import ctypes
 import gc
-import importlib
+import importlib.util
 import json
 import math
 import os
@@ -34,6 +34,7 @@ import sys
 import time
 import traceback
 import warnings
+from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, NoReturn
@@ -76,6 +77,7 @@ class Sandbox:
     """Runs `workers` programs at once (one a core, up to 8).
 
     Each gets `timeout` seconds of CPU time, `memory_mb` megabytes and `max_output` bytes of output.
+    `imports` names modules that it may use besides the usual ones, such as ["networkx"].
     """
 
     def __init__(
@@ -85,6 +87,7 @@ class Sandbox:
         workers: int | None = None,
         memory_mb: int = 1024,
         max_output: int = 4096,
+        imports: Iterable[str] = (),
     ) -> None:
         # Not at the top: their fork hooks would slow every child.
         from concurrent.futures import ThreadPoolExecutor
@@ -93,22 +96,28 @@ class Sandbox:
         # A smaller max_output would cut an error's line.
         if not (0 < timeout < math.inf and memory_mb >= 64 and max_output >= 2048):
             raise ValueError("need 0 < timeout < inf, memory_mb >= 64 and max_output >= 2048")
+        self._imports = _installed(imports)
+        self._dependencies = _dependencies(self._imports)
         if workers is None:
             workers = min(8, _cores())
         self._timeout = float(min(timeout, _LONGEST))
-        self._memory_mb = memory_mb
+        self._memory_mb = int(memory_mb)
         self._max_output = max_output
         self._threads = ThreadPoolExecutor(workers)
-        self._idle: dict[tuple[str, ...], list[_Worker]] = {}  # by what they have imported
+        self._idle: dict[_Plan, list[_Worker]] = {}
         self._missing: bytes | None = None  # the layers that this machine lacks
         self._started: dict[str, Future[Result]] = {}  # begun by `start`, and not yet collected
         self._lock = Lock()
         self._closed = False
 
-        check = self.run("6 * 7")
-        if check.status == "error":
+        trial = "".join(f"import {name}; " for name in self._imports) + "6 * 7"
+        try:
+            check = self.run(trial)
+            if check.status == "error":
+                raise SandboxError(f"the sandbox cannot run {trial}: {check.output}")
+        except SandboxError:
             self.close()
-            raise SandboxError(f"the sandbox cannot run 6 * 7: {check.output}")
+            raise
         missing = (self._missing or b"").decode().strip()
         if missing:
             message = f"Not enforced by the sandbox on this machine: {missing}"
@@ -155,26 +164,30 @@ class Sandbox:
             raise SandboxError("the sandbox is closed")
         return self._started.pop(code, None) or self._threads.submit(self._dispatch, code)
 
-    def _preload_for(self, code: str) -> tuple[str, ...]:
-        """What this program's worker imports: no more than it needs, as a small one forks fast."""
+    def _plan_for(self, code: str) -> "_Plan":
+        """The worker for this program. It imports only what is needed: a small one forks fast."""
         words = set(re.findall(r"\w+", code))
+        allowed = [_top(name) for name in self._imports]
+        extras = self._imports if words.intersection(allowed) else ()
         preload: list[str] = []
-        if words.intersection(_PACKAGES):
+        if extras or words.intersection(_PACKAGES):
             preload += _IMPORTS
         if preload and words & {"scipy", "lambdify"}:  # sympy's lambdify imports scipy.special
             preload += [f"scipy.{name}" for name in _SCIPY]
-        return tuple(preload)
+        if extras:
+            preload += self._dependencies
+        return _Plan(tuple(preload), extras, self._memory_mb, self._timeout)
 
     def _dispatch(self, code: str, retry: bool = False) -> Result:
         """Run a program on an idle worker or a new one. If the worker fails, try once more."""
-        preload = self._preload_for(code)
-        idle = self._idle.setdefault(preload, [])
+        plan = self._plan_for(code)
+        idle = self._idle.setdefault(plan, [])
         worker = None
         if not retry:
             with suppress(IndexError):  # pop is atomic; looking first would race with other threads
                 worker = idle.pop()
         try:
-            worker = worker or _Worker(preload, self._memory_mb, self._timeout)
+            worker = worker or _Worker(plan)
             result = self._call(worker.control, code)
         except OSError as error:
             if worker:
@@ -220,13 +233,22 @@ class Sandbox:
         return Result("error", f"{printed.rstrip()}\n{reason}".removeprefix("\n"))
 
 
+class _Plan(NamedTuple):
+    """What a worker imports, and the limits of its children."""
+
+    preload: tuple[str, ...]  # each only if it is installed
+    extras: tuple[str, ...]  # the user's own imports
+    memory_mb: int
+    timeout: float
+
+
 class _Worker:
     """The trainer's handle on a worker.
 
     A worker is a new interpreter, since a fork would inherit CUDA, answers and secrets.
     """
 
-    def __init__(self, preload: tuple[str, ...], memory_mb: int, timeout: float) -> None:
+    def __init__(self, plan: _Plan) -> None:
         env = {"PYTHONHASHSEED": "0", "PYTHONUTF8": "1", "PYTHONSAFEPATH": "1"}
         env["PYTHONINTMAXSTRDIGITS"] = "0"  # print integers of any length: time is limited anyway
         for name in ("LD_LIBRARY_PATH", "PYTHONHOME", "PYTHONPATH", "PYTHONUSERBASE"):
@@ -234,7 +256,9 @@ class _Worker:
                 env[name] = os.environ[name]  # to find the same packages
         for library in ("OMP", "OPENBLAS", "MKL"):
             env[f"{library}_NUM_THREADS"] = "1"  # a child cannot start threads
-        arguments = json.dumps([os.getpid(), preload, int(memory_mb), timeout])
+        # An extra import may lie where only the trainer looks: beside its script, say.
+        folders = [os.path.abspath(entry) for entry in sys.path] if plan.extras else []
+        arguments = json.dumps([os.getpid(), folders, plan])
         self.control, theirs = socket.socketpair()
         self.control.settimeout(_PATIENCE)
         with theirs:
@@ -251,6 +275,49 @@ class _Worker:
         self.process.kill()
         self.process.wait()
         self.control.close()
+
+
+def _top(name: str) -> str:
+    return name.partition(".")[0]
+
+
+def _installed(imports: Iterable[str]) -> tuple[str, ...]:
+    """Check the extra imports now, so that a typo does not become every program's error."""
+    if isinstance(imports, str):
+        raise TypeError(f"imports takes a list of names, such as [{imports!r}]")
+    names = tuple(imports)
+    for name in names:
+        spec = None
+        with suppress(ImportError, AttributeError, ValueError):  # no such parent, or not a name
+            spec = importlib.util.find_spec(name)
+        if spec is None:
+            raise ValueError(f"the sandbox cannot allow {name!r}: no such module is installed")
+    return names
+
+
+def _dependencies(imports: tuple[str, ...]) -> list[str]:
+    """The modules that these declare they need. One imported late would be behind the locks."""
+    packages = {_top(name) for name in imports} - sys.stdlib_module_names
+    if not packages:
+        return []
+    from importlib import metadata  # not at the top: it is large, and workers have no use for it
+
+    providers = metadata.packages_distributions()  # {"dateutil": ["python-dateutil"], ...}
+    waiting: list[str] = []
+    for package in packages:
+        waiting += providers.get(package, [])
+    needed = set()
+    while waiting:
+        with suppress(metadata.PackageNotFoundError):
+            project = metadata.distribution(waiting.pop())
+            if project.name in needed:
+                continue
+            needed.add(project.name)
+            for requirement in project.requires or []:
+                if "extra ==" not in requirement:
+                    waiting += re.findall(r"^[\w.-]+", requirement)
+    modules = [name for name in providers if needed.intersection(providers[name])]
+    return sorted(name for name in modules if name.isidentifier() and not name.startswith("__"))
 
 
 def _cores() -> int:
@@ -303,15 +370,16 @@ def _collect(child: socket.socket, seconds: float, limit: int) -> str | None:
 # The worker and its children. Nothing below runs in the trainer's process.
 
 
-def _serve(trainer: int, preload: list[str], memory_mb: int, timeout: float) -> None:
+def _serve(trainer: int, folders: list[str], plan: _Plan) -> None:
     """Fork a child at each request. At the next, kill it, reap it and report how it ended."""
     _end_with(trainer)
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # if it is ignored, exit codes are lost
     signal.signal(signal.SIGPROF, signal.SIG_DFL)  # the CPU timer's signal ends a child...
     signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGPROF])  # ...once it has read its program
     control = socket.socket(fileno=0)
-    packages = _warm_up(preload)
-    missing = _confine_worker(packages, memory_mb)
+    sys.path += folders
+    packages = _warm_up(plan)
+    missing = _confine_worker(packages, plan.memory_mb)
     rules = _seccomp_rules()
     gc.freeze()  # or a child's first collection would touch, and so copy, every page
     with suppress(ConnectionError):
@@ -319,7 +387,7 @@ def _serve(trainer: int, preload: list[str], memory_mb: int, timeout: float) -> 
             ours, theirs = socket.socketpair()
             pid = os.fork()
             if pid == 0:
-                _child(ours.fileno(), theirs.fileno(), rules, missing, timeout)
+                _child(ours.fileno(), theirs.fileno(), rules, missing, plan.timeout)
             try:
                 with ours, theirs:
                     socket.send_fds(control, [_FORK], [theirs.fileno()])
@@ -343,20 +411,35 @@ def _end_with(trainer: int) -> None:
     signal.setitimer(signal.ITIMER_REAL, 0.5, 0.5)
 
 
-def _warm_up(preload: list[str]) -> list[Path]:
-    """Import and seed all that the children will share, and return the folders of the packages."""
-    for name in preload:
+def _warm_up(plan: _Plan) -> list[Path]:
+    """Import and seed all that the children will share, and return where it lies."""
+    at_start = set(sys.modules)
+    for name in plan.preload:
         with suppress(ModuleNotFoundError):
             importlib.import_module(name)
+    for name in plan.extras:
+        importlib.import_module(name)
+        _IMPORTS.append(_top(name))
+    sys.stdout.flush()  # or each child would repeat what an import printed
     if "numpy" in sys.modules:
         importlib.import_module("numpy.random").seed(0)
     if "sympy" in sys.modules:
         _warm_up_sympy(sys.modules["sympy"])
-    folders: list[Path] = []
-    for name in _PACKAGES:
-        if name in sys.modules:
-            folders += map(Path, sys.modules[name].__path__)
-    return folders
+
+    places: list[str] = []
+    for name in list(sys.modules):
+        parent = name.rpartition(".")[0]
+        outermost = _file_of(name) and not _file_of(parent)
+        if name in _PACKAGES or name in plan.extras or (outermost and name not in at_start):
+            # A package's folder, or a lone module's file and not the folder around it.
+            places += getattr(sys.modules[name], "__path__", None) or [_file_of(name)]
+    return [Path(place) for place in places if place]
+
+
+def _file_of(name: str) -> str:
+    """Where a loaded module came from. Built-in modules and namespace packages have no file."""
+    attributes = getattr(sys.modules.get(name), "__dict__", {})  # without waking a lazy module
+    return attributes.get("__file__") or ""
 
 
 def _warm_up_sympy(sympy: Any) -> None:
@@ -474,9 +557,8 @@ def _import(
     name: str, globals: Any = None, locals: Any = None, fromlist: Any = (), level: int = 0
 ) -> Any:
     """The list of imports is a courtesy, not a boundary."""
-    package = name.partition(".")[0]
     from_c = isinstance(fromlist, list)  # C code may import for the program, as strptime does
-    if package not in _IMPORTS and not from_c:
+    if _top(name) not in _IMPORTS and not from_c:
         advice = "use math, sympy, numpy, itertools and the like"
         raise ImportError(f"{name} is not available in the sandbox; {advice}")
     return __import__(name, globals, locals, fromlist, level)
@@ -634,4 +716,5 @@ def _seccomp_rules() -> bytes:
 
 
 if __name__ == "__main__":
-    _serve(*json.loads(sys.argv[1]))
+    trainer, folders, plan = json.loads(sys.argv.pop())
+    _serve(trainer, folders, _Plan(*plan))

@@ -441,7 +441,7 @@ def test_a_missing_layer_is_named_once(
 
 
 @pytest.mark.parametrize(
-    "line", ["packages = _warm_up(preload)", "os.close(other_end)", "random.seed(0)"]
+    "line", ["packages = _warm_up(plan)", "os.close(other_end)", "random.seed(0)"]
 )
 def test_a_broken_sandbox_raises(tmp_path: Path, line: str) -> None:
     _, errors = run_copy(tmp_path, "Sandbox(20)", f"  {line}", "  raise RuntimeError")
@@ -550,6 +550,72 @@ def test_scipy_is_warm_only_for_the_programs_that_need_it(box: Sandbox) -> None:
     assert box.run(f"import sympy; {loaded}").output == "[False, False]\n"
     draw = "from scipy import stats; round(stats.norm.rvs(), 4)"
     assert box.run(draw) == ("ok", "1.7641\n")
+
+
+def test_extra_imports_from_the_standard_library(box: Sandbox) -> None:
+    code = "import hashlib, xml.dom; hashlib.sha256(b'').hexdigest()[:4]"
+    assert box.run(code).output.startswith("ImportError")
+    with Sandbox(timeout=20, imports=["hashlib", "xml.dom"]) as wider:
+        assert wider.run(code) == ("ok", "e3b0\n")
+        assert wider.run("import os").output.startswith("ImportError")
+
+
+def test_an_extra_package_can_load_its_lazy_parts() -> None:
+    pytest.importorskip("networkx")  # it comes with torch
+    with Sandbox(timeout=20, imports=["networkx"]) as box:
+        code = "import networkx as nx; nx.to_numpy_array(nx.path_graph(3)).sum()"
+        assert box.run(code) == ("ok", "4.0\n")
+
+
+def test_extra_imports_open_themselves_and_their_dependencies_and_no_more(
+    box: Sandbox, tmp_path: Path, monkeypatch: pytest.MonkeyPatch
+) -> None:
+    require(box, "Landlock")
+    files = {
+        "lone.py": "print('loading'); value = 1",
+        "shop/__init__.py": "import eager",
+        "shop/till.py": "import late.part, eager.part; value = late.part.value + eager.part.value",
+        "shop-1.dist-info/METADATA": "Name: shop\nRequires-Dist: Late_One>=1\nRequires-Dist: absent",
+        "shop-1.dist-info/top_level.txt": "shop",
+        "late_one-1.dist-info/METADATA": "Name: late-one\nRequires-Dist: shop",
+        "late_one-1.dist-info/top_level.txt": "late",
+        "late/__init__.py": "",
+        "late/part.py": "value = 20",
+        "eager/__init__.py": "",
+        "eager/part.py": "value = 300",
+        "spaced/part.py": "value = 4000",
+        "unrelated/__init__.py": "",
+        "answers.txt": "12345",
+    }
+    for name, text in files.items():
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).write_text(text)
+    monkeypatch.syspath_prepend(tmp_path)
+    imports = "import lone, shop.till, spaced.part\n"
+    with Sandbox(timeout=20, imports=["lone", "shop", "spaced"]) as wider:
+        total = wider.run(imports + "lone.value + shop.till.value + spaced.part.value")
+        assert total == ("ok", "4321\n")
+        for name in ("answers.txt", "unrelated/__init__.py", "."):
+            attempt = f"{imports}{ESCAPE}os.open('{tmp_path / name}', os.O_RDONLY)"
+            assert wider.run(attempt).output.startswith("PermissionError")
+
+
+@pytest.mark.parametrize("name", ["no_such_module", "no_such.module", "math.no", "", ".x", 7])
+def test_an_import_that_is_not_installed_is_refused(name: str) -> None:
+    with pytest.raises(ValueError, match="no such module is installed"):
+        Sandbox(imports=[name])
+
+
+def test_a_broken_or_misspelt_list_of_imports_raises(
+    tmp_path: Path, monkeypatch: pytest.MonkeyPatch, capfd: pytest.CaptureFixture[str]
+) -> None:
+    (tmp_path / "broken.py").write_text("import no_such_module")
+    monkeypatch.syspath_prepend(tmp_path)
+    with pytest.raises(SandboxError):
+        Sandbox(imports=["broken"])
+    assert "no_such_module" in capfd.readouterr().err
+    with pytest.raises(TypeError, match="list of names"):
+        Sandbox(imports="hashlib")
 
 
 def test_misuse() -> None:
