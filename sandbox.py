@@ -34,7 +34,7 @@ import sys
 import time
 import traceback
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, NoReturn
@@ -52,6 +52,7 @@ _MODULES = """
 """.split()
 _SCIPY = "integrate interpolate linalg optimize signal sparse spatial special stats".split()
 _IMPORTS = sorted([*_PACKAGES, *_MODULES])
+_PLOTTING = ("matplotlib", "matplotlib.pyplot", "matplotlib.patches", "mpl_toolkits.mplot3d")
 _WRITERS = ("print", "pprint", "pretty_print", "write")
 _PATIENCE = 60  # seconds of silence after which a worker counts as dead
 _LONGEST = 86400  # a longer timeout is cut to this many seconds, which every timer can hold
@@ -509,7 +510,7 @@ def _execute(code: str) -> int:
         exec(compile(tree, "<program>", "exec"), scope)
         if last:
             value = eval(compile(last, "<program>", "eval"), scope)
-            if value is not None and not _writes(last, scope):
+            if value is not None and value is not _BLANK and not _writes(last, scope):
                 print(value)
     except BaseException as error:
         if isinstance(error, SystemExit) and not error.code:
@@ -553,10 +554,39 @@ def _describe(error: BaseException, code: str) -> str:
     return text
 
 
+class _Blank:
+    """Stands in for plotting. Nobody would see the plot, but the program goes on to its answer."""
+
+    def __getattr__(self, name: str) -> "_Blank":
+        if name.startswith("__"):
+            raise AttributeError(name)
+        return self
+
+    def __call__(self, *args: object, **options: object) -> "_Blank":
+        return self
+
+    def __getitem__(self, index: object) -> "_Blank":
+        return self
+
+    def __iter__(self) -> "Iterator[_Blank]":
+        return iter([self, self])  # figure, axes = plt.subplots()
+
+    def __setitem__(self, key: object, value: object) -> None:
+        pass
+
+    def __repr__(self) -> str:
+        return "<plots are not shown>"
+
+
+_BLANK = _Blank()
+
+
 def _import(
     name: str, globals: Any = None, locals: Any = None, fromlist: Any = (), level: int = 0
 ) -> Any:
     """The list of imports is a courtesy, not a boundary."""
+    if name in _PLOTTING and "matplotlib" not in _IMPORTS:
+        return _BLANK
     from_c = isinstance(fromlist, list)  # C code may import for the program, as strptime does
     if _top(name) not in _IMPORTS and not from_c:
         advice = "use math, sympy, numpy, itertools and the like"
