@@ -52,6 +52,8 @@ _MODULES = """
 """.split()
 _SCIPY = "integrate interpolate linalg optimize signal sparse spatial special stats".split()
 _IMPORTS = sorted([*_PACKAGES, *_MODULES])
+# A model often imports these in its first program alone, so they need no import.
+_USUAL = {"itertools": "itertools", "math": "math", "np": "numpy", "sp": "sympy", "sympy": "sympy"}
 _PLOTTING = ("matplotlib", "matplotlib.pyplot", "matplotlib.patches", "mpl_toolkits.mplot3d")
 _WRITERS = ("print", "pprint", "pretty_print", "write")
 _PATIENCE = 60  # seconds of silence after which a worker counts as dead
@@ -168,6 +170,7 @@ class Sandbox:
     def _plan_for(self, code: str) -> "_Plan":
         """The worker for this program. It imports only what is needed: a small one forks fast."""
         words = set(re.findall(r"\w+", code))
+        words.update(_usual_names(code).values())
         allowed = [_top(name) for name in self._imports]
         extras = self._imports if words.intersection(allowed) else ()
         preload: list[str] = []
@@ -280,6 +283,12 @@ class _Worker:
 
 def _top(name: str) -> str:
     return name.partition(".")[0]
+
+
+def _usual_names(code: str) -> dict[str, str]:
+    """Those that a program uses as it would a module, each with the module that it means."""
+    dotted = set(re.findall(r"\b(\w+)\.", code))
+    return {name: module for name, module in _USUAL.items() if name in dotted}
 
 
 def _installed(imports: Iterable[str]) -> tuple[str, ...]:
@@ -499,6 +508,9 @@ def _execute(code: str) -> int:
     names = dict(vars(builtins), __import__=_import)
     for name in ("open", "input", "breakpoint", "help"):
         names.pop(name, None)
+    for name, module in _usual_names(code).items():
+        with suppress(ImportError):
+            names[name] = importlib.import_module(module)
     scope = {"__name__": "__main__", "__builtins__": names}
     random.seed(0)  # here, because a fork reseeds it
     try:
