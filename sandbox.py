@@ -19,7 +19,8 @@ import ast
 import builtins
 import ctypes
 import gc
-import importlib
+import importlib.util
+import json
 import math
 import os
 import random
@@ -33,9 +34,13 @@ import sys
 import time
 import traceback
 import warnings
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, Literal, NamedTuple, NoReturn
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, NoReturn
+
+if TYPE_CHECKING:
+    from concurrent.futures import Future
 
 __all__ = ["Result", "Sandbox", "SandboxError"]
 
@@ -45,8 +50,15 @@ _MODULES = """
     fractions functools heapq itertools json math numbers operator pprint random re statistics
     string sys textwrap time typing warnings
 """.split()
+_SCIPY = "integrate interpolate linalg optimize signal sparse spatial special stats".split()
 _IMPORTS = sorted([*_PACKAGES, *_MODULES])
+# A model often imports these in its first program alone, so they need no import.
+_USUAL = {"itertools": "itertools", "math": "math", "np": "numpy", "sp": "sympy", "sympy": "sympy"}
+_PLOTTING = ("matplotlib", "matplotlib.pyplot", "matplotlib.patches", "mpl_toolkits.mplot3d")
+_WRITERS = ("print", "pprint", "pretty_print", "write")
 _PATIENCE = 60  # seconds of silence after which a worker counts as dead
+_LONGEST = 86400  # a longer timeout is cut to this many seconds, which every timer can hold
+_OVERSLEPT = 124  # the exit code of a program that asked to sleep for longer than its timeout
 _FORK, _KILL = b"f", b"k"  # the two requests that a worker serves, in turn
 
 
@@ -67,7 +79,8 @@ class SandboxError(RuntimeError):
 class Sandbox:
     """Runs `workers` programs at once (one a core, up to 8).
 
-    Each gets `timeout` seconds, `memory_mb` megabytes and `max_output` bytes of output.
+    Each gets `timeout` seconds of CPU time, `memory_mb` megabytes and `max_output` bytes of output.
+    `imports` names modules that it may use besides the usual ones, such as ["networkx"].
     """
 
     def __init__(
@@ -77,43 +90,62 @@ class Sandbox:
         workers: int | None = None,
         memory_mb: int = 1024,
         max_output: int = 4096,
+        imports: Iterable[str] = (),
     ) -> None:
-        # Not at the top: its fork hooks would slow every child.
+        # Not at the top: their fork hooks would slow every child.
         from concurrent.futures import ThreadPoolExecutor
+        from threading import Lock
 
         # A smaller max_output would cut an error's line.
         if not (0 < timeout < math.inf and memory_mb >= 64 and max_output >= 2048):
             raise ValueError("need 0 < timeout < inf, memory_mb >= 64 and max_output >= 2048")
+        self._imports = _installed(imports)
+        self._dependencies = _dependencies(self._imports)
         if workers is None:
             workers = min(8, _cores())
-        self._timeout = timeout
-        self._memory_mb = memory_mb
+        self._timeout = float(min(timeout, _LONGEST))
+        self._memory_mb = int(memory_mb)
         self._max_output = max_output
         self._threads = ThreadPoolExecutor(workers)
-        self._idle: dict[bool, list[_Worker]] = {False: [], True: []}  # by "has the packages"
+        self._idle: dict[_Plan, list[_Worker]] = {}
         self._missing: bytes | None = None  # the layers that this machine lacks
+        self._started: dict[str, Future[Result]] = {}  # begun by `start`, and not yet collected
+        self._lock = Lock()
         self._closed = False
 
-        check = self.run("6 * 7")
-        if check.status == "error":
+        trial = "".join(f"import {name}; " for name in self._imports) + "6 * 7"
+        try:
+            check = self.run(trial)
+            if check.status == "error":
+                raise SandboxError(f"the sandbox cannot run {trial}: {check.output}")
+        except SandboxError:
             self.close()
-            raise SandboxError(f"the sandbox cannot run 6 * 7: {check.output}")
+            raise
         missing = (self._missing or b"").decode().strip()
         if missing:
             message = f"Not enforced by the sandbox on this machine: {missing}"
             warnings.warn(message, RuntimeWarning, stacklevel=2)
 
+    def start(self, code: str) -> None:
+        """Begin a program in the background. The next run of the same text collects its result."""
+        with self._lock:
+            self._started[code] = self._claim(code)
+
     def run(self, code: str) -> Result:
-        """Run one program from a clean slate. Its last expression is printed, unless it is None."""
+        """Run one program from a clean slate. Its last expression is printed, as in a notebook."""
         return self.run_batch([code])[0]
 
     def run_batch(self, codes: list[str]) -> list[Result]:
         """Run programs in parallel and return their results in order."""
-        if self._closed:
-            raise SandboxError("the sandbox is closed")
         if isinstance(codes, str):
             raise TypeError("run_batch takes a list of programs; use run for one")
-        return list(self._threads.map(self._dispatch, codes))
+        with self._lock:
+            calls = [self._claim(code) for code in codes]
+        try:
+            return [call.result() for call in calls]
+        finally:
+            for call in calls:
+                call.cancel()  # after a Ctrl-C or a fault, those that still wait need not run
 
     def close(self) -> None:
         """Wait for the running calls, then end every worker."""
@@ -129,17 +161,37 @@ class Sandbox:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
+    def _claim(self, code: str) -> "Future[Result]":
+        """Take over the call that `start` began for this program, or begin one."""
+        if self._closed:
+            raise SandboxError("the sandbox is closed")
+        return self._started.pop(code, None) or self._threads.submit(self._dispatch, code)
+
+    def _plan_for(self, code: str) -> "_Plan":
+        """The worker for this program. It imports only what is needed: a small one forks fast."""
+        words = set(re.findall(r"\w+", code))
+        words.update(_usual_names(code).values())
+        allowed = [_top(name) for name in self._imports]
+        extras = self._imports if words.intersection(allowed) else ()
+        preload: list[str] = []
+        if extras or words.intersection(_PACKAGES):
+            preload += _IMPORTS
+        if preload and words & {"scipy", "lambdify"}:  # sympy's lambdify imports scipy.special
+            preload += [f"scipy.{name}" for name in _SCIPY]
+        if extras:
+            preload += self._dependencies
+        return _Plan(tuple(preload), extras, self._memory_mb, self._timeout)
+
     def _dispatch(self, code: str, retry: bool = False) -> Result:
         """Run a program on an idle worker or a new one. If the worker fails, try once more."""
-        # A small process forks faster, so arithmetic gets its own.
-        heavy = any(name in code for name in _PACKAGES)
-        idle = self._idle[heavy]
+        plan = self._plan_for(code)
+        idle = self._idle.setdefault(plan, [])
         worker = None
         if not retry:
             with suppress(IndexError):  # pop is atomic; looking first would race with other threads
                 worker = idle.pop()
         try:
-            worker = worker or _Worker(heavy, self._memory_mb, self._timeout)
+            worker = worker or _Worker(plan)
             result = self._call(worker.control, code)
         except OSError as error:
             if worker:
@@ -166,11 +218,13 @@ class Sandbox:
             self._missing = missing
             child.sendall(code.encode(errors="replace"))
             child.shutdown(socket.SHUT_WR)
-            output = _collect(child, self._timeout, self._max_output)
+            output = _collect(child, _wall_limit(self._timeout), self._max_output)
         control.sendall(_KILL)
-        exit_code = int(_receive(control))
+        exit_code, cpu_seconds = json.loads(_receive(control))
 
-        if output is None:  # partial output is dropped: it would depend on the machine's speed
+        # The kernel's count has the last word, so catching the timer's signal gains nothing.
+        overran = cpu_seconds > self._timeout or exit_code in (-signal.SIGPROF, _OVERSLEPT)
+        if overran or output is None:  # partial output would depend on the machine's speed
             reason = f"TimeoutError: the program ran for more than {self._timeout:g} seconds"
             return Result("timeout", reason)
         if exit_code == 0:
@@ -183,25 +237,37 @@ class Sandbox:
         return Result("error", f"{printed.rstrip()}\n{reason}".removeprefix("\n"))
 
 
+class _Plan(NamedTuple):
+    """What a worker imports, and the limits of its children."""
+
+    preload: tuple[str, ...]  # each only if it is installed
+    extras: tuple[str, ...]  # the user's own imports
+    memory_mb: int
+    timeout: float
+
+
 class _Worker:
     """The trainer's handle on a worker.
 
     A worker is a new interpreter, since a fork would inherit CUDA, answers and secrets.
     """
 
-    def __init__(self, heavy: bool, memory_mb: int, timeout: float) -> None:
+    def __init__(self, plan: _Plan) -> None:
         env = {"PYTHONHASHSEED": "0", "PYTHONUTF8": "1", "PYTHONSAFEPATH": "1"}
+        env["PYTHONINTMAXSTRDIGITS"] = "0"  # print integers of any length: time is limited anyway
         for name in ("LD_LIBRARY_PATH", "PYTHONHOME", "PYTHONPATH", "PYTHONUSERBASE"):
             if name in os.environ:
                 env[name] = os.environ[name]  # to find the same packages
         for library in ("OMP", "OPENBLAS", "MKL"):
             env[f"{library}_NUM_THREADS"] = "1"  # a child cannot start threads
-        arguments = [os.getpid(), int(heavy), int(memory_mb), math.ceil(timeout)]
+        # An extra import may lie where only the trainer looks: beside its script, say.
+        folders = [os.path.abspath(entry) for entry in sys.path] if plan.extras else []
+        arguments = json.dumps([os.getpid(), folders, plan])
         self.control, theirs = socket.socketpair()
         self.control.settimeout(_PATIENCE)
         with theirs:
             self.process = subprocess.Popen(
-                [sys.executable, __file__, *map(str, arguments)],
+                [sys.executable, __file__, arguments],
                 stdin=theirs.fileno(),
                 stdout=subprocess.DEVNULL,
                 env=env,
@@ -215,10 +281,64 @@ class _Worker:
         self.control.close()
 
 
+def _top(name: str) -> str:
+    return name.partition(".")[0]
+
+
+def _usual_names(code: str) -> dict[str, str]:
+    """Those that a program uses as it would a module, each with the module that it means."""
+    dotted = set(re.findall(r"\b(\w+)\.", code))
+    return {name: module for name, module in _USUAL.items() if name in dotted}
+
+
+def _installed(imports: Iterable[str]) -> tuple[str, ...]:
+    """Check the extra imports now, so that a typo does not become every program's error."""
+    if isinstance(imports, str):
+        raise TypeError(f"imports takes a list of names, such as [{imports!r}]")
+    names = tuple(imports)
+    for name in names:
+        spec = None
+        with suppress(ImportError, AttributeError, ValueError):  # no such parent, or not a name
+            spec = importlib.util.find_spec(name)
+        if spec is None:
+            raise ValueError(f"the sandbox cannot allow {name!r}: no such module is installed")
+    return names
+
+
+def _dependencies(imports: tuple[str, ...]) -> list[str]:
+    """The modules that these declare they need. One imported late would be behind the locks."""
+    packages = {_top(name) for name in imports} - sys.stdlib_module_names
+    if not packages:
+        return []
+    from importlib import metadata  # not at the top: it is large, and workers have no use for it
+
+    providers = metadata.packages_distributions()  # {"dateutil": ["python-dateutil"], ...}
+    waiting: list[str] = []
+    for package in packages:
+        waiting += providers.get(package, [])
+    needed = set()
+    while waiting:
+        with suppress(metadata.PackageNotFoundError):
+            project = metadata.distribution(waiting.pop())
+            if project.name in needed:
+                continue
+            needed.add(project.name)
+            for requirement in project.requires or []:
+                if "extra ==" not in requirement:
+                    waiting += re.findall(r"^[\w.-]+", requirement)
+    modules = [name for name in providers if needed.intersection(providers[name])]
+    return sorted(name for name in modules if name.isidentifier() and not name.startswith("__"))
+
+
 def _cores() -> int:
     if hasattr(os, "sched_getaffinity"):
         return len(os.sched_getaffinity(0))
     return os.cpu_count() or 1
+
+
+def _wall_limit(timeout: float) -> float:
+    """The end of a program that blocks. It is wide, so that a busy machine does not reach it."""
+    return 10 + 20 * timeout
 
 
 def _receive(peer: socket.socket) -> bytes:
@@ -260,13 +380,16 @@ def _collect(child: socket.socket, seconds: float, limit: int) -> str | None:
 # The worker and its children. Nothing below runs in the trainer's process.
 
 
-def _serve(trainer: int, heavy: int, memory_mb: int, seconds: int) -> None:
+def _serve(trainer: int, folders: list[str], plan: _Plan) -> None:
     """Fork a child at each request. At the next, kill it, reap it and report how it ended."""
     _end_with(trainer)
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # if it is ignored, exit codes are lost
+    signal.signal(signal.SIGPROF, signal.SIG_DFL)  # the CPU timer's signal ends a child...
+    signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGPROF])  # ...once it has read its program
     control = socket.socket(fileno=0)
-    packages = _warm_up(heavy)
-    missing = _confine_worker(packages, memory_mb)
+    sys.path += folders
+    packages = _warm_up(plan)
+    missing = _confine_worker(packages, plan.memory_mb)
     rules = _seccomp_rules()
     gc.freeze()  # or a child's first collection would touch, and so copy, every page
     with suppress(ConnectionError):
@@ -274,15 +397,17 @@ def _serve(trainer: int, heavy: int, memory_mb: int, seconds: int) -> None:
             ours, theirs = socket.socketpair()
             pid = os.fork()
             if pid == 0:
-                _child(ours.fileno(), theirs.fileno(), rules, missing, seconds)
+                _child(ours.fileno(), theirs.fileno(), rules, missing, plan.timeout)
             try:
                 with ours, theirs:
                     socket.send_fds(control, [_FORK], [theirs.fileno()])
                 control.recv(1)
             finally:
                 os.kill(pid, signal.SIGKILL)
-                _, status = os.waitpid(pid, 0)
-            control.sendall(b"%d" % os.waitstatus_to_exitcode(status))
+                _, status, usage = os.wait4(pid, 0)
+            exit_code = os.waitstatus_to_exitcode(status)
+            cpu_seconds = usage.ru_utime + usage.ru_stime
+            control.sendall(json.dumps([exit_code, cpu_seconds]).encode())
 
 
 def _end_with(trainer: int) -> None:
@@ -296,21 +421,35 @@ def _end_with(trainer: int) -> None:
     signal.setitimer(signal.ITIMER_REAL, 0.5, 0.5)
 
 
-def _warm_up(heavy: int) -> list[Path]:
-    """Import and seed all that the children will share, and return the folders of the packages."""
-    if heavy:
-        for name in _IMPORTS:
-            with suppress(ModuleNotFoundError):
-                importlib.import_module(name)
+def _warm_up(plan: _Plan) -> list[Path]:
+    """Import and seed all that the children will share, and return where it lies."""
+    at_start = set(sys.modules)
+    for name in plan.preload:
+        with suppress(ModuleNotFoundError):
+            importlib.import_module(name)
+    for name in plan.extras:
+        importlib.import_module(name)
+        _IMPORTS.append(_top(name))
+    sys.stdout.flush()  # or each child would repeat what an import printed
     if "numpy" in sys.modules:
         importlib.import_module("numpy.random").seed(0)
     if "sympy" in sys.modules:
         _warm_up_sympy(sys.modules["sympy"])
-    folders: list[Path] = []
-    for name in _PACKAGES:
-        if name in sys.modules:
-            folders += map(Path, sys.modules[name].__path__)
-    return folders
+
+    places: list[str] = []
+    for name in list(sys.modules):
+        parent = name.rpartition(".")[0]
+        outermost = _file_of(name) and not _file_of(parent)
+        if name in _PACKAGES or name in plan.extras or (outermost and name not in at_start):
+            # A package's folder, or a lone module's file and not the folder around it.
+            places += getattr(sys.modules[name], "__path__", None) or [_file_of(name)]
+    return [Path(place) for place in places if place]
+
+
+def _file_of(name: str) -> str:
+    """Where a loaded module came from. Built-in modules and namespace packages have no file."""
+    attributes = getattr(sys.modules.get(name), "__dict__", {})  # without waking a lazy module
+    return attributes.get("__file__") or ""
 
 
 def _warm_up_sympy(sympy: Any) -> None:
@@ -326,12 +465,11 @@ def _warm_up_sympy(sympy: Any) -> None:
         str([solution, simplified])
 
 
-def _child(channel: int, other_end: int, rules: bytes, missing: str, seconds: int) -> NoReturn:
+def _child(channel: int, other_end: int, rules: bytes, missing: str, timeout: float) -> NoReturn:
     """Lock the door, say so, and only then read the program."""
     exit_code = 1
     try:
-        # In case nobody is left to kill us.
-        resource.setrlimit(resource.RLIMIT_CPU, (seconds + 1, seconds + 1))
+        _limit_time(timeout)
         os.dup2(1, 2)  # stderr goes nowhere, as the worker's stdout does
         os.dup2(channel, 1)
         os.dup2(channel, 0)  # this closes the worker's socket
@@ -340,10 +478,29 @@ def _child(channel: int, other_end: int, rules: bytes, missing: str, seconds: in
         missing += _confine_child(rules)
         os.write(1, missing.encode() + b"\n")
         code = sys.stdin.buffer.read().decode()
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGPROF])
         exit_code = _execute(code)
         sys.stdout.flush()
     finally:
         os._exit(exit_code)  # never return into the worker's loop
+
+
+def _limit_time(timeout: float) -> None:
+    """Count CPU time and sleep. Unlike the wall clock, neither grows on a busy machine."""
+    signal.setitimer(signal.ITIMER_PROF, timeout)
+    whole_seconds = math.ceil(timeout) + 1  # then comes SIGKILL, which no program can catch
+    resource.setrlimit(resource.RLIMIT_CPU, (whole_seconds, whole_seconds))
+    real_sleep = time.sleep
+    slept = 0.0
+
+    def sleep(seconds: float, /) -> None:
+        nonlocal slept
+        if slept + seconds > timeout:
+            os._exit(_OVERSLEPT)  # now, to spare the wait for the wall limit
+        real_sleep(seconds)
+        slept += seconds
+
+    time.sleep = sleep  # type: ignore[assignment]
 
 
 def _execute(code: str) -> int:
@@ -351,6 +508,9 @@ def _execute(code: str) -> int:
     names = dict(vars(builtins), __import__=_import)
     for name in ("open", "input", "breakpoint", "help"):
         names.pop(name, None)
+    for name, module in _usual_names(code).items():
+        with suppress(ImportError):
+            names[name] = importlib.import_module(module)
     scope = {"__name__": "__main__", "__builtins__": names}
     random.seed(0)  # here, because a fork reseeds it
     try:
@@ -362,7 +522,7 @@ def _execute(code: str) -> int:
         exec(compile(tree, "<program>", "exec"), scope)
         if last:
             value = eval(compile(last, "<program>", "eval"), scope)
-            if value is not None:
+            if value is not None and value is not _BLANK and not _writes(last, scope):
                 print(value)
     except BaseException as error:
         if isinstance(error, SystemExit) and not error.code:
@@ -371,6 +531,18 @@ def _execute(code: str) -> int:
         os.write(1, b"\0" + _describe(error, code).encode(errors="replace"))
         return 1
     return 0
+
+
+def _writes(expression: ast.AST, scope: dict[str, Any]) -> bool:
+    """Whether an expression does its own writing, so that its value is a count or some Nones."""
+    for node in ast.walk(expression):
+        if isinstance(node, ast.Attribute) and node.attr in _WRITERS:
+            return True
+        if isinstance(node, ast.Name):
+            named = scope.get(node.id, vars(builtins).get(node.id))  # a writer may have an alias
+            if callable(named) and getattr(named, "__name__", "") in _WRITERS:
+                return True
+    return False
 
 
 def _describe(error: BaseException, code: str) -> str:
@@ -394,13 +566,41 @@ def _describe(error: BaseException, code: str) -> str:
     return text
 
 
+class _Blank:
+    """Stands in for plotting. Nobody would see the plot, but the program goes on to its answer."""
+
+    def __getattr__(self, name: str) -> "_Blank":
+        if name.startswith("__"):
+            raise AttributeError(name)
+        return self
+
+    def __call__(self, *args: object, **options: object) -> "_Blank":
+        return self
+
+    def __getitem__(self, index: object) -> "_Blank":
+        return self
+
+    def __iter__(self) -> "Iterator[_Blank]":
+        return iter([self, self])  # figure, axes = plt.subplots()
+
+    def __setitem__(self, key: object, value: object) -> None:
+        pass
+
+    def __repr__(self) -> str:
+        return "<plots are not shown>"
+
+
+_BLANK = _Blank()
+
+
 def _import(
     name: str, globals: Any = None, locals: Any = None, fromlist: Any = (), level: int = 0
 ) -> Any:
     """The list of imports is a courtesy, not a boundary."""
-    package = name.partition(".")[0]
+    if name in _PLOTTING and "matplotlib" not in _IMPORTS:
+        return _BLANK
     from_c = isinstance(fromlist, list)  # C code may import for the program, as strptime does
-    if package not in _IMPORTS and not from_c:
+    if _top(name) not in _IMPORTS and not from_c:
         advice = "use math, sympy, numpy, itertools and the like"
         raise ImportError(f"{name} is not available in the sandbox; {advice}")
     return __import__(name, globals, locals, fromlist, level)
@@ -558,4 +758,5 @@ def _seccomp_rules() -> bytes:
 
 
 if __name__ == "__main__":
-    _serve(*map(int, sys.argv[1:]))
+    trainer, folders, plan = json.loads(sys.argv.pop())
+    _serve(trainer, folders, _Plan(*plan))

@@ -1,4 +1,7 @@
-"""The sandbox as its user meets it. Guards are tried only on files, processes and listeners that a test made."""
+"""The sandbox as its user meets it.
+
+Guards are tried only on files, processes and listeners that a test made.
+"""
 
 import ctypes
 import doctest
@@ -6,6 +9,7 @@ import json
 import math
 import os
 import random
+import select
 import shutil
 import signal
 import socket
@@ -14,7 +18,7 @@ import sys
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from pathlib import Path
 
 import pytest
@@ -25,6 +29,7 @@ from sandbox import Result, Sandbox, SandboxError
 DATA = Path(os.environ.get("MSARL_DATA") or Path(__file__).parents[2] / "shared" / "data")
 # The allow-list is only a courtesy, so the guard tests step around it and meet the kernel.
 ESCAPE = "import sys; load = sys.modules['builtins'].__import__; os = load('os'); socket = load('socket')\n"
+BURN = "import time\nwhile time.process_time() < {}: pass\nprint('done')"
 linux = pytest.mark.skipif(sys.platform != "linux", reason="needs /proc")
 
 
@@ -64,13 +69,17 @@ def eventually(condition: Callable[[], object]) -> None:
 def run_copy(
     folder: Path, script: str, old: str = "", new: str = "", python: str = sys.executable
 ) -> tuple[str, str]:
-    """Run a script beside a lone copy of the sandbox, with one fault edited into the copy if asked."""
+    """Run a script beside a lone copy of the sandbox, with one fault edited in if asked."""
     source = Path(sandbox.__file__).read_text()
     assert old in source
     (folder / "sandbox.py").write_text(source.replace(old, new))
     command = [python, "-c", f"from sandbox import *\n{script}"]
     done = subprocess.run(
-        command, cwd=folder, env=os.environ | {"PYTHONPATH": str(folder)}, capture_output=True
+        command,
+        cwd=folder,
+        env=os.environ | {"PYTHONPATH": str(folder)},
+        capture_output=True,
+        timeout=120,
     )
     return done.stdout.decode(), done.stderr.decode()
 
@@ -86,6 +95,22 @@ def test_docstring_example() -> None:
         ("x = 1", ""),
         ("print(1)\n2\n3  # only the last is echoed", "1\n3\n"),
         ("None", ""),
+        ("sp.sqrt(8), math.isqrt(9)", "(2*sqrt(2), 3)\n"),
+        ("print(np.arange(4).sum())", "6\n"),
+        ("sp = 'mine'; sp.upper()", "MINE\n"),
+        ("import matplotlib.pyplot as plt; plt.plot([1]); print(2); plt.show()", "2\n"),
+        ("from matplotlib import pyplot as p; _, ax = p.subplots(2); ax[0].grid(); 2", "2\n"),
+        ("import sys; sys.stdout.write('42')", "42"),
+        ("import sys; sys.stdout.buffer.write(b'42')", "42"),
+        ("import sys; say = sys.stdout.write; say('42')", "42"),
+        ("import sys; sys.stderr.write('42')", ""),
+        ("[print(n) for n in (4, 2)]", "4\n2\n"),
+        ("list(map(print, (4, 2)))", "4\n2\n"),
+        ("from sympy import pprint; pprint(4), pprint(2)", "4\n2\n"),
+        ("def f():\n    print('working')\n    return 42\nf()", "working\n42\n"),
+        ("write = 42\nwrite", "42\n"),
+        ("print(len(str(3 ** 10000)))", "4772\n"),
+        ("int('1' * 5000) % 9", "5\n"),
         ("0", "0\n"),
         ("print('π ≈ 3')", "π ≈ 3\n"),
         ("import math; math.comb(10, 3)", "120\n"),
@@ -137,6 +162,7 @@ def test_scipy_loads_behind_the_locks(box: Sandbox) -> None:
         ("from re import nothing", "ImportError", "from 're' (line 1: from re import nothing)"),
         ("import os", "ImportError: os is not available", "(line 1: import os)"),
         ("from os.path import *", "ImportError: os.path is not available", ")"),
+        ("from matplotlib.path import Path", "ImportError: matplotlib.path is not", ")"),
         ("input()", "NameError", "(line 1: input())"),
         ("def f(): f()\nf()", "RecursionError", "(line 1: def f(): f())"),
         ("print('x\\n' * 10**5); raise ValueError('long\\n' * 10**5)", "x\nx\n", "10**5))"),
@@ -243,7 +269,9 @@ def test_files_cannot_be_read(box: Sandbox, tmp_path: Path) -> None:
 
 def test_a_project_with_a_venv_inside_stays_unreadable(box: Sandbox, tmp_path: Path) -> None:
     require(box, "Landlock")
-    subprocess.run([sys.executable, "-m", "venv", "--without-pip", tmp_path / "venv"], check=True)
+    subprocess.run(
+        [sys.executable, "-m", "venv", "--without-pip", tmp_path / "venv"], check=True, timeout=120
+    )
     packages = next(tmp_path.glob("venv/lib/*/site-packages"))
     (packages / "project.pth").write_text(str(tmp_path))  # what an editable install leaves
     for folder in (tmp_path, packages):
@@ -362,7 +390,7 @@ def test_a_killed_worker_is_replaced_when_idle_or_busy() -> None:
         call = thread.submit(box.run, "import time; time.sleep(0.5); 2")
         eventually(lambda: descendants(worker))
         os.kill(worker, signal.SIGKILL)
-        assert call.result() == ("ok", "2\n")
+        assert call.result(timeout=120) == ("ok", "2\n")
 
 
 @linux
@@ -372,7 +400,7 @@ def test_workers_end_quietly_with_the_trainer(tmp_path: Path, ending: str) -> No
     script = f"""
 import os, signal, sys, sandbox
 signal.signal(signal.SIGINT, lambda *_: os._exit(0))
-box = sandbox.Sandbox(99, workers=1)
+box = sandbox.Sandbox(999, workers=1)
 fork = os.fork() if {"fork" in ending} else -1
 if fork == 0:
     os._exit(len(sys.stdin.read()))
@@ -380,10 +408,14 @@ print(fork, flush=True)
 box.run("import time; time.sleep(99)")
 """
     command, pipe = [sys.executable, "-W", "ignore", "-c", script], subprocess.PIPE
-    with subprocess.Popen(
-        command, cwd=tmp_path, stdin=pipe, stdout=pipe, stderr=pipe, start_new_session=True
-    ) as run:
-        assert run.stdout
+    with (
+        subprocess.Popen(
+            command, cwd=tmp_path, stdin=pipe, stdout=pipe, stderr=pipe, start_new_session=True
+        ) as run,
+        ExitStack() as cleanup,
+    ):
+        cleanup.callback(run.kill)  # or a failure would wait for the program
+        assert run.stdout and select.select([run.stdout], [], [], 120)[0]
         fork = int(run.stdout.readline())
         eventually(lambda: len(descendants(run.pid) - {fork}) == 2)
         family = descendants(run.pid) - {fork}
@@ -394,7 +426,7 @@ box.run("import time; time.sleep(99)")
         eventually(
             lambda: all(state == "Z" for pid, (state, _) in processes().items() if pid in family)
         )
-        assert run.communicate()[1] == b""
+        assert run.communicate(timeout=30)[1] == b""
 
 
 @pytest.mark.parametrize(
@@ -415,7 +447,7 @@ def test_a_missing_layer_is_named_once(
 
 
 @pytest.mark.parametrize(
-    "line", ["packages = _warm_up(heavy)", "os.close(other_end)", "random.seed(0)"]
+    "line", ["packages = _warm_up(plan)", "os.close(other_end)", "random.seed(0)"]
 )
 def test_a_broken_sandbox_raises(tmp_path: Path, line: str) -> None:
     _, errors = run_copy(tmp_path, "Sandbox(20)", f"  {line}", "  raise RuntimeError")
@@ -435,6 +467,161 @@ def test_a_layer_lost_in_mid_run_raises() -> None:
 def test_bad_options(options: dict) -> None:
     with pytest.raises(ValueError):
         Sandbox(**options)
+
+
+@pytest.mark.parametrize(
+    "defence",
+    [
+        "",
+        "signal.signal(signal.SIGPROF, lambda *_: None)",
+        "signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())",
+        "with load('contextlib').suppress(OSError): signal.setitimer(signal.ITIMER_PROF, 0)",
+    ],
+)
+def test_the_limit_is_in_fractions_of_cpu_seconds_and_cannot_be_caught(defence: str) -> None:
+    code = f"{ESCAPE}signal = load('signal')\n{defence}\n"
+    with Sandbox(timeout=0.3, workers=1) as box:
+        assert box.run(code + BURN.format(0.1)) == ("ok", "done\n")
+        assert box.run(code + BURN.format(0.5)).status == "timeout"
+
+
+@linux
+def test_time_spent_waiting_for_a_core_does_not_count() -> None:
+    others = descendants(os.getpid())
+    with Sandbox(timeout=1, workers=1) as box:
+        (worker,) = descendants(os.getpid()) - others
+        with ThreadPoolExecutor() as thread:
+            call = thread.submit(box.run, "import time; time.sleep(0.9)\n" + BURN.format(0.3))
+            eventually(lambda: descendants(worker) or call.done())
+            for child in descendants(worker):  # a stopped process is one that gets no core
+                os.kill(child, signal.SIGSTOP)
+                time.sleep(1.2)
+                os.kill(child, signal.SIGCONT)
+            assert call.result(timeout=120) == ("ok", "done\n")
+
+
+def test_sleep_adds_up_and_a_blocked_program_meets_the_wall_limit(
+    monkeypatch: pytest.MonkeyPatch,
+) -> None:
+    with Sandbox(timeout=0.3, workers=1) as box:
+        assert box.run("import time\nfor _ in range(4): time.sleep(0.1)").status == "timeout"
+        assert box.run("import time; time.sleep(-1)").output.startswith("ValueError")
+        monkeypatch.setattr(sandbox, "_wall_limit", lambda timeout: 0.2)
+        assert box.run(ESCAPE + "load('select').select([], [], [], 30)").status == "timeout"
+
+
+@pytest.mark.parametrize(
+    ("timeout", "status"),
+    [(1e12, "ok"), (10**400, "ok"), (1e-9, "timeout")],
+    ids=["1e12", "1e400", "1e-9"],
+)
+def test_extreme_timeouts(timeout: float, status: str) -> None:
+    with Sandbox(timeout) as box:
+        assert box.run("1").status == status
+
+
+def test_a_started_program_runs_once_and_is_collected_once(
+    box: Sandbox, monkeypatch: pytest.MonkeyPatch
+) -> None:
+    ran, dispatch = [], box._dispatch
+    monkeypatch.setattr(box, "_dispatch", lambda code: ran.append(code) or dispatch(code))
+    box.start("1")
+    box.start("1")
+    eventually(lambda: ran)  # before anyone asks for its result
+    assert box.run_batch(["2", "1"]) == [("ok", "2\n"), ("ok", "1\n")]
+    assert ran == ["1", "2"]
+    assert box.run("1") == ("ok", "1\n")
+    assert ran == ["1", "2", "1"]
+
+
+def test_a_started_program_reports_a_fault_when_collected_and_may_be_abandoned() -> None:
+    with Sandbox(timeout=20, workers=1) as box:
+        box._missing = b"something else"
+        box.start("1")
+        with pytest.raises(SandboxError, match="layers changed"):
+            box.run("1")
+        box.start("2")
+    with pytest.raises(SandboxError, match="closed"):
+        box.start("3")
+    with pytest.raises(SandboxError, match="closed"):
+        box.run("2")
+
+
+def test_scipy_is_warm_only_for_the_programs_that_need_it(box: Sandbox) -> None:
+    if "ModuleNotFoundError" in box.run("import scipy").output:
+        pytest.skip("scipy is optional")
+    loaded = "import sys; ['sci' + 'py.' + name in sys.modules for name in ('optimize', 'stats')]"
+    assert box.run(f"import scipy; {loaded}").output == "[True, True]\n"
+    assert box.run(f"from sympy import lambdify; {loaded}").output == "[True, True]\n"
+    assert box.run(f"import sympy; {loaded}").output == "[False, False]\n"
+    draw = "from scipy import stats; round(stats.norm.rvs(), 4)"
+    assert box.run(draw) == ("ok", "1.7641\n")
+
+
+def test_extra_imports_from_the_standard_library(box: Sandbox) -> None:
+    code = "import hashlib, xml.dom; hashlib.sha256(b'').hexdigest()[:4]"
+    assert box.run(code).output.startswith("ImportError")
+    with Sandbox(timeout=20, imports=["hashlib", "xml.dom"]) as wider:
+        assert wider.run(code) == ("ok", "e3b0\n")
+        assert wider.run("import os").output.startswith("ImportError")
+
+
+def test_an_extra_package_can_load_its_lazy_parts() -> None:
+    pytest.importorskip("networkx")  # it comes with torch
+    with Sandbox(timeout=20, imports=["networkx"]) as box:
+        code = "import networkx as nx; nx.to_numpy_array(nx.path_graph(3)).sum()"
+        assert box.run(code) == ("ok", "4.0\n")
+
+
+def test_extra_imports_open_themselves_and_their_dependencies_and_no_more(
+    box: Sandbox, tmp_path: Path, monkeypatch: pytest.MonkeyPatch
+) -> None:
+    require(box, "Landlock")
+    files = {
+        "lone.py": "print('loading'); value = 1",
+        "shop/__init__.py": "import eager",
+        "shop/till.py": "import late.part, eager.part; value = late.part.value + eager.part.value",
+        "shop-1.dist-info/METADATA": "Name: shop\nRequires-Dist: Late_One>=1\nRequires-Dist: absent",
+        "shop-1.dist-info/top_level.txt": "shop",
+        "late_one-1.dist-info/METADATA": "Name: late-one\nRequires-Dist: shop",
+        "late_one-1.dist-info/top_level.txt": "late",
+        "late/__init__.py": "",
+        "late/part.py": "value = 20",
+        "eager/__init__.py": "",
+        "eager/part.py": "value = 300",
+        "spaced/part.py": "value = 4000",
+        "unrelated/__init__.py": "",
+        "answers.txt": "12345",
+    }
+    for name, text in files.items():
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).write_text(text)
+    monkeypatch.syspath_prepend(tmp_path)
+    imports = "import lone, shop.till, spaced.part\n"
+    with Sandbox(timeout=20, imports=["lone", "shop", "spaced"]) as wider:
+        total = wider.run(imports + "lone.value + shop.till.value + spaced.part.value")
+        assert total == ("ok", "4321\n")
+        for name in ("answers.txt", "unrelated/__init__.py", "."):
+            attempt = f"{imports}{ESCAPE}os.open('{tmp_path / name}', os.O_RDONLY)"
+            assert wider.run(attempt).output.startswith("PermissionError")
+
+
+@pytest.mark.parametrize("name", ["no_such_module", "no_such.module", "math.no", "", ".x", 7])
+def test_an_import_that_is_not_installed_is_refused(name: str) -> None:
+    with pytest.raises(ValueError, match="no such module is installed"):
+        Sandbox(imports=[name])
+
+
+def test_a_broken_or_misspelt_list_of_imports_raises(
+    tmp_path: Path, monkeypatch: pytest.MonkeyPatch, capfd: pytest.CaptureFixture[str]
+) -> None:
+    (tmp_path / "broken.py").write_text("import no_such_module")
+    monkeypatch.syspath_prepend(tmp_path)
+    with pytest.raises(SandboxError):
+        Sandbox(imports=["broken"])
+    assert "no_such_module" in capfd.readouterr().err
+    with pytest.raises(TypeError, match="list of names"):
+        Sandbox(imports="hashlib")
 
 
 def test_misuse() -> None:
