@@ -12,11 +12,13 @@ spelling, because a false accept teaches the policy a trick while a false reject
 rollout.
 """
 
+import contextlib
 import math
 import operator
 import random
 import re
 import threading
+import unicodedata
 from collections.abc import Callable
 from fractions import Fraction
 from functools import lru_cache
@@ -82,8 +84,12 @@ def equivalent(answer: str, gold: str) -> bool:
     scales = [True]
     if _is_marked(ours) != _is_marked(theirs) and not (our_unit or their_unit):
         scales.append(False)
+    has_bars = "|" in ours + theirs
     with _LOCK:
-        return any(_agree(_Parser(ours, scale), _Parser(theirs, scale)) for scale in scales)
+        for scale in scales:
+            if _agree(_Parser(ours, scale, has_bars), _Parser(theirs, scale, has_bars)):
+                return True
+    return False
 
 
 def _is_marked(tokens: list[str]) -> bool:
@@ -99,10 +105,31 @@ _SYMBOLS |= {r"\times": "*", r"\cdot": "*", r"\div": "/", r"\pm": "±", r"\%": "
 _SYMBOLS |= {r"\cup": "∪", r"\in": "∈", r"\emptyset": "∅", r"\varnothing": "∅"}
 _SYMBOLS |= {r"\mid": "|", r"\vert": "|", r"\lvert": "|", r"\rvert": "|"}
 _SYMBOLS |= {r"\langle": "(", r"\rangle": ")", r"\lt": "<", r"\gt": ">", r"\approx": "≈"}
+_SYMBOLS |= {r"\ne": "≠", r"\neq": "≠"}
+
+_YEAR, _DAY = r"\d{4}", r"(?:[0-2]?\d|3[01])"  # a month looks like a day
+_DATE = (
+    r"(?<![\w.^*/+-])"  # standing alone,
+    rf"(?:{_YEAR}([-/]){_DAY}\1{_DAY}|{_DAY}([-/]){_DAY}\2{_YEAR}"  # 2021-3-5 or 3/5/2021,
+    rf"|{_DAY}/{_DAY}/\d\d"  # or 3/5/21,
+    r"|(?=[-\d ]*\b0\d)\d+(?: ?- ?\d+){1,2})"  # or padded as no sum is: 03-05-21 or 2021-03
+    r"(?![\w^*/+-]|\.\d)"
+)
 
 
 def _digits(match: re.Match[str]) -> str:
     return re.sub(r"\D", "", match[0])
+
+
+def _date(match: re.Match[str]) -> str:
+    """Three fields joined by colons are compared one by one, with no arithmetic between them."""
+    fields = re.findall(r"\d+", match[0]) + ["0"]
+    return ":".join(fields[:3])
+
+
+def _vulgar_fraction(match: re.Match[str]) -> str:
+    top, bottom = unicodedata.normalize("NFKC", match[0]).split("⁄")
+    return rf"\frac{{{top}}}{{{bottom}}}"
 
 
 _RESPELL: list[tuple[str, Any]] = [  # applied in order
@@ -127,16 +154,21 @@ _RESPELL: list[tuple[str, Any]] = [  # applied in order
     (r"[ ~]*\bpercent\b", "%"),
     (r"\\leq?(slant)?(?![a-z])|<=", "≤"),
     (r"\\geq?(slant)?(?![a-z])|>=", "≥"),
+    (r"\\not ?=", "≠"),
     (r"\*\*", "^"),
+    (_DATE, _date),
+    (r"[¼-¾⅐-⅞]", _vulgar_fraction),
+    (r"\\?\b(sin|cos|tan|csc|sec|cot) ?\^ ?(\{ ?- ?1 ?\}|\(-1\)|-1)", r"\\arc\1 "),  # tan^{-1}
     (r"(?<=\d)(\^ ?\{[ ~]*(st|nd|rd|th) *\}|(st|nd|rd|th)\b)", ""),  # 12th
     (r"(?i)(: ?\d\d)[ ~]*([ap])\.? ?m\b", r"\1 ~\2m"),  # a.m. and p.m. act as units
     (r"[ ~.,]+$", ""),  # closing punctuation
-    (r"^ ?≈|(?<=[\d}]) ?≈ *-?\d[\d.]*(?=[ ~a-z]*$)", ""),  # of 1/3 ≈ 0.33, keep the exact form
+    (r"^ ?≈", ""),
+    (r"≈(?! ?-?[\d.]+(?![\d.]| ?[-+*/^\\({]))", "="),  # only a lone decimal is taken as rounded
     (r"[ ~,]*for all [a-z]( ?∈ ?\\mathbb ?\{[A-Z]\})?$", ""),  # f(x) = x for all x ∈ R
     (r"\\mathbb ?\{R\}$", r"(-\\infty, \\infty)"),
     (r"- ?\\infty", r"\\minusinfty"),  # the infinities are words: no arithmetic is done on them
     (r"\\\{ ?[a-z] ?[|:](.*?)\\\}", r"\1"),  # the set {x | x > 0} is its condition
-    (r"(?<=[a-z]{4}) ?:|≈", "="),  # Maximum: 3
+    (r"(?<=[a-z]{4}) ?:", "="),  # Maximum: 3
     (r"([_^]) ?\{ ?(\w) ?\}", r"\1\2 "),  # a_{1} is a_1
     (r"(?<=\d)[eE](\d+|[-+]\d\d+)\b", r"*10^{\1}"),  # 2e3 and 2e-03
     (r"(\.\d+|\b1)[eE]([-+]\d)\b", r"\1*10^{\2}"),  # 1e-3 and 2.5e-3, but 2e-1 has Euler's number
@@ -218,7 +250,8 @@ def _is_word(letters: str, item: str) -> bool:
 
 
 # Step 2: tokens to a value, which is a Fraction, an mpmath number, a word or a group of values.
-# Anything unreadable raises, and _agree catches it.
+
+_UNREADABLE = (ArithmeticError, ValueError, TypeError, LookupError, AttributeError, RecursionError)
 
 
 class _Group(NamedTuple):
@@ -296,19 +329,20 @@ def _factorial(value: Any) -> Fraction:
 
 
 @lru_cache(maxsize=4096)
-def _variable(name: str, point: int) -> Fraction:
+def _variable(name: str, point: int, has_bars: bool) -> Fraction:
     """A fixed value for a name. Counting letters are whole, so that ⌊(n+1)/2⌋ = ⌈n/2⌉."""
     size = random.Random(name).sample(_SIZES, len(_SIZES))[point]
-    if name in ("d", "j", "k", "m", "n", "N"):
-        return Fraction(size)
     rng = random.Random(f"{name} {point}")
     sign = rng.choice([1, -1]) if point % 2 else 1  # negative values tell |x| from x
+    if name in ("d", "j", "k", "m", "n", "N"):
+        return Fraction(sign * size if has_bars else size)
     return sign * size * Fraction(rng.randrange(1, 2**20, 2), 2**20)
 
 
 _FUNCTIONS = {r"\sin": _MP.sin, r"\cos": _MP.cos, r"\tan": _MP.tan}
 _FUNCTIONS |= {r"\csc": _MP.csc, r"\sec": _MP.sec, r"\cot": _MP.cot}
 _FUNCTIONS |= {r"\arcsin": _MP.asin, r"\arccos": _MP.acos, r"\arctan": _MP.atan}
+_FUNCTIONS |= {r"\arccsc": _MP.acsc, r"\arcsec": _MP.asec, r"\arccot": _MP.acot}
 _FUNCTIONS |= {r"\exp": _MP.exp, r"\ln": _MP.ln, r"\log": _MP.ln}
 _CONSTANTS = {r"\pi": +_MP.pi, "e": +_MP.e, "i": _MP.j}
 _CONSTANTS |= {r"\infty": "∞", r"\minusinfty": "-∞", "∅": _Group("set", [])}
@@ -327,7 +361,7 @@ _NAME = re.compile(
     rf"(?:(?:{_VARIABLE.pattern}|(?:\\angle )?[A-Z](?: [A-Z])+|[a-z]{{4,}})"  # x, ∠ABC or maximum,
     r"(?: \( \w+(?: , \w+)* \))?"  # perhaps with arguments as in f(x),
     rf"|\( {_LETTER}(?: , {_LETTER})+ \))"  # or else (x, y),
-    r"(?= [=∈] )"  # about to be given a value
+    r"(?= [=∈≈] )"  # about to be given a value
 )
 _PLAIN_FRACTION = re.compile(r"\\frac (\d\d |(\d |\{ \d+ \} ){2})")  # \frac12 or \frac{1}{2}
 # A number, a letter, an opening bracket, or a command that closes nothing.
@@ -337,19 +371,24 @@ _FACTOR_START = re.compile(r"[\w.({].*|\\(?!rfloor|rceil|end)[a-zA-Z]+")
 class _Parser:
     """Recursive descent that computes as it reads: a method for each precedence, loosest first."""
 
-    def __init__(self, tokens: list[str], scale: bool) -> None:
+    def __init__(self, tokens: list[str], scale: bool, has_bars: bool) -> None:
         self.source = tokens
         self.work = 0
         self.scale = scale  # whether % and ° multiply, or are mere marks
+        self.has_bars = has_bars  # whether either answer takes an absolute value
         self.signs = ["+"]  # what the next ± stands for
         self.seen: list[Fraction] = []  # the values of the variables met so far
 
     def value_at(self, point: int) -> Any:
+        """The answer's value at a point, or None if it is unreadable or undefined there."""
         self.tokens = list(self.source)
         self.point = point
         self.seen = []
         self.in_function = 0
-        return self.listing("")
+        try:
+            return self.listing("")
+        except _UNREADABLE:
+            return None
 
     def peek(self) -> str:
         return self.tokens[0] if self.tokens else ""
@@ -404,12 +443,15 @@ class _Parser:
 
     def relation(self) -> Any:
         if name := self.take_pattern(_NAME):
-            self.take("=", "∈")
+            self.take("=", "∈", "≈")
             return _Group("named", [self.variable(name), self.relation()], name)
-        sides, signs = [self.ratio()], []
+        sides, signs = [self.side()], []
+        if self.take("≠"):
+            difference = _arithmetic("-", sides[0], self.side())
+            return _Group("≠", [abs(difference)])
         while sign := self.take("=", "<", "≤", ">", "≥"):
             signs.append(sign)
-            sides.append(self.ratio())
+            sides.append(self.side())
         if set(signs) <= {"="}:  # 1/2 = 0.5 is one value, and x + y = 1 an equation
             is_one_value = all(_close(side, sides[-1]) for side in sides[:-1])
             return sides[-1] if is_one_value else _Group("=", sides)
@@ -436,14 +478,37 @@ class _Parser:
     def is_variable(self, value: Any) -> bool:
         return any(value is variable for variable in self.seen)
 
+    def side(self) -> Any:
+        """One side of a relation. Of 1/3 ≈ 0.33 the exact form counts, if the two agree."""
+        value = self.ratio()
+        if self.take("≈"):
+            sign = self.take("-")
+            places = len(self.peek().partition(".")[2])
+            rounded = -self.number(False) if sign else self.number(False)
+            error = _arithmetic("-", _arithmetic("/", value, self.mark()), rounded)
+            if abs(error) * 10**places >= 1:
+                raise ValueError("a wrong approximation is a second answer")
+        return value
+
+    def mark(self) -> Any:
+        """What a % or ° that comes next multiplies by. sin 30° is never sin 30."""
+        mark = self.take("%", "°")
+        if not mark or not (self.scale or self.in_function):
+            return Fraction(1)
+        return Fraction(1, 100) if mark == "%" else _MP.pi / 180
+
     def ratio(self) -> Any:
-        value = self.sum()
-        if not self.take(":"):
-            return value
-        has_minutes = re.fullmatch(r"[0-5]\d", self.peek())
-        if has_minutes and value in range(25):  # 4:30 is a time, and not 2:15
-            return _Group("time", [value, self.sum()])
-        return self.spend(_arithmetic("/", value, self.sum()))
+        parts = [self.sum()]
+        has_minutes = re.fullmatch(r": [0-5]\d", " ".join(self.tokens[:2]))
+        while self.take(":"):
+            parts.append(self.sum())
+        if len(parts) == 1:
+            return parts[0]
+        if len(parts) > 2:  # a date, 1:30:15 or 1:2:3
+            return _Group("fields", parts)
+        if has_minutes and parts[0] in range(25):  # 4:30 may be a time, and so is not 2:15
+            return _Group("time", parts)
+        return self.spend(_arithmetic("/", *parts))
 
     def sum(self) -> Any:
         value = self.product()
@@ -467,14 +532,14 @@ class _Parser:
                 sign = self.signs.pop()  # a second ± raises: are the two linked or not?
             return self.factor() if sign == "+" else -self.factor()
         value = self.atom()
-        while mark := self.take("^", "!", "%", "°"):
-            if mark == "^":
+        while (mark := self.peek()) in ("^", "!", "%", "°"):
+            if self.take("^"):
                 exponent = -self.atom(False) if self.take("-") else self.atom(False)
                 value = _power(value, exponent)
-            elif mark == "!":
+            elif self.take("!"):
                 value = _factorial(value)
-            elif self.scale or self.in_function:  # sin 30° is never sin 30
-                value = _arithmetic("*", value, Fraction(1, 100) if mark == "%" else _MP.pi / 180)
+            else:
+                value = _arithmetic("*", value, self.mark())
             if self.peek() == mark:
                 raise ValueError("5!! is not (5!)!, and 2^3^2 is ambiguous")
             self.spend(value)
@@ -547,7 +612,7 @@ class _Parser:
         return self.atom(False)
 
     def variable(self, name: str) -> Fraction:
-        self.seen.append(_variable(name, self.point))
+        self.seen.append(_variable(name, self.point, self.has_bars))
         return self.seen[-1]
 
     def in_domain(self, value: Any) -> Any:
@@ -564,7 +629,7 @@ class _Parser:
         self.in_function -= 1
         value = self.spend(self.spend(_inexact(value)))  # twice: a function is the dearest step
         is_logarithm = name in (r"\ln", r"\log")
-        if exponent < 0 or (abs(value) > 1e6 and not is_logarithm):  # sin^-1 is no power
+        if exponent < 0 or (abs(value) > 1e6 and not is_logarithm):  # is ln^-1 an inverse?
             raise ValueError("ambiguous or too large")
         result = _FUNCTIONS[name](self.in_domain(value) if is_logarithm else value)
         if name == r"\log":
@@ -610,6 +675,9 @@ def _same(a: Any, b: Any) -> bool:
     if kinds == ("set", "()") and _all_are("named", a.items):  # x = 1, y = 2 is (1, 2)
         names = [item.name for item in a.items]
         return names == sorted(set(names)) and _same(_Group("()", a.items), b)
+    if set(kinds) == {"time", "number"}:  # against a number, 3:16 is a ratio
+        time, number = (a, b) if kinds[0] == "time" else (b, a)
+        return _close(_arithmetic("/", *time.items), number)
     if kinds == ("number", "number"):
         return _close(a, b)
     if kinds[0] != kinds[1] or not isinstance(a, _Group):
@@ -633,19 +701,20 @@ def _same_in_any_order(ours: list[Any], theirs: list[Any]) -> bool:
     return True
 
 
-_UNREADABLE = (ArithmeticError, ValueError, TypeError, LookupError, AttributeError, RecursionError)
-
-
 def _agree(ours: _Parser, theirs: _Parser) -> bool:
     """Formulas must agree wherever both are defined, and that must be at several points."""
     agreed = 0
     for point in range(len(_SIZES)):
-        try:
-            if not _same(theirs.value_at(point), ours.value_at(point)):
+        answer, gold = ours.value_at(point), theirs.value_at(point)
+        if answer is not None and gold is not None:
+            with contextlib.suppress(*_UNREADABLE):  # too large or small to compare
+                if not _same(gold, answer):
+                    return False
+                agreed += 1
+        elif answer is not None or gold is not None:
+            defined = theirs if answer is None else ours
+            if "|" in defined.source:  # the bars of ln|x| are there to widen its domain
                 return False
-            agreed += 1
-        except _UNREADABLE:
-            pass  # unreadable, or undefined at this point
         if point == 0 and not ours.seen and not theirs.seen:
             return agreed == 1
     return agreed >= 6

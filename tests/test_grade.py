@@ -70,6 +70,19 @@ s^2 \le 8r^2 == 8r^2 - s^2 \ge 0
 \emptyset == \varnothing
 45,135 == 45, 135
 \$1.85 == 1.85 \text{ dollars} == 1.85\ \text{USD} == 1.85
+2021-03-05 == 2021-3-5 == 2021/03/05 == \text{2021-03-05}
+5 == 10-3-2 == 2021 - 2 - 2014
+\sqrt2 == \sqrt{2} \approx 1.414 == x = \sqrt2 \approx 1.41 == \sqrt2 \approx 1.4 \text{ cm}
+-\frac23 == -2/3 \approx -0.67 == -2/3 \approx -0.666 == -\frac23 \approx -66.7\%
+3.14 == x \approx 3.14 == \approx 3.14
+\ln|x| == \ln\left|-x\right| == \frac12\ln(x^2)
+|n| == |-n| == \sqrt{n^2}
+x \ne 2 == x \neq 2 == x ≠ 2 == 2 \not= x == x \ne \frac42
+3½ == 3.5 == 3 ½ == \frac72
+⅜ == 0.375
+3:16 == \frac{3}{16} == 0.1875
+\tan^{-1} 2 == \arctan 2 == tan^-1(2)
+\sin^{-1}\frac12 == \frac{\pi}{6}
 """
 # No spelling on a line equals any other one on it.
 UNEQUAL = r"""
@@ -114,6 +127,18 @@ x>1 \text{ and } x<2 != x>1 \text{ or } x<2
 4:30 \text{ p.m.} != 4:30 \text{ a.m.} != 2:15
 \text{no} != \text{on} != \text{yes}
 CBAD != ABCD != A != B != A, B
+2021-03-05 != 2021-05-03 != 2013 != 2021-3-6 != 2021 - 04 - 04
+3/4/2021 != 6/8/2021 != \frac{3}{8084}
+3/4/21 != 6/8/21 != 1/28
+03-05-21 != 03-21-05 != -23
+2021-03 != 2018 != 2022-04
+5 != 5\approx 700 != 5 \approx 6 != 5 \approx -5 != 700
+\frac13 != \frac13 \approx 0.35 != 0.35
+\ln x != \ln|x|
+\log_2(x-1) != \log_2|x-1|
+\sqrt{x} != \sqrt{|x|}
+|n| != n != -n
+x \ne 2 != x \ne 3 != x = 2 != y \ne 2
 """
 HOSTILE = [
     "5^{5^{5^{5^5}}}",
