@@ -70,20 +70,30 @@ def equivalent(answer: str, gold: str) -> bool:
         return answer.strip() == gold.strip() != ""
     if _INTEGER.fullmatch(answer) and _INTEGER.fullmatch(gold):
         return int(answer) == int(gold)
-    ours, our_unit = _tokenize(answer)
-    theirs, their_unit = _tokenize(gold)
+    ours, our_units, our_choice = _tokenize(answer)
+    theirs, their_units, their_choice = _tokenize(gold)
     if not ours or not theirs:
         return False
-    if our_unit and their_unit and our_unit != their_unit:
-        return False
+    if our_choice and their_choice:
+        if our_choice != their_choice:
+            return False
+        if [our_choice] in (ours, theirs):  # one of the two gives only the letter
+            return True
+    if our_units and their_units:
+        if our_units != their_units:
+            return False
+        if len(our_units) > 1:  # in 3 cm, 4 m each number must stay with its unit
+            ours, theirs = ["(", *ours, ")"], ["(", *theirs, ")"]
     if ours == theirs:
         return True
     if answer.replace(", ", ",") == gold.replace(", ", ","):  # 45,135 may be the list 45, 135
         return True
     # Against a bare number, 25% may mean 0.25 or 25 (and 30° π/6 or 30). Against 0.25% it may not.
     scales = [True]
-    if _is_marked(ours) != _is_marked(theirs) and not (our_unit or their_unit):
-        scales.append(False)
+    if _is_marked(ours) != _is_marked(theirs):
+        unmarked_units = their_units if _is_marked(ours) else our_units
+        if not unmarked_units or our_units == their_units:
+            scales.append(False)
     has_bars = "|" in ours + theirs
     with _LOCK:
         for scale in scales:
@@ -151,7 +161,10 @@ _RESPELL: list[tuple[str, Any]] = [  # applied in order
     (r"[(\[] *\\begin\{array\}\{\w+\}(.*?)\\end\{array\} *[)\]]", r" \\begin \1 \\end "),
     (r"\s+|¶ *(?=\\end)", " "),  # single spaces, and no break after the last row
     (r"\^ ?(\\circ|\{ ?\\circ ?\})|\\degree|[ ~]*\bdegrees?\b", "°"),
-    (r"[ ~]*\bpercent\b", "%"),
+    (r"°(?= [a-zA-Z]{3})", "° ~"),  # degrees Celsius
+    (r"°[ ~]*C\b", "° ~celsius"),
+    (r"°[ ~]*F\b", "° ~fahrenheit"),
+    (r"[ ~]*\bper ?cent\b", "%"),
     (r"\\leq?(slant)?(?![a-z])|<=", "≤"),
     (r"\\geq?(slant)?(?![a-z])|>=", "≥"),
     (r"\\not ?=", "≠"),
@@ -162,6 +175,7 @@ _RESPELL: list[tuple[str, Any]] = [  # applied in order
     (r"(?<=\d)(\^ ?\{[ ~]*(st|nd|rd|th) *\}|(st|nd|rd|th)\b)", ""),  # 12th
     (r"(?i)(: ?\d\d)[ ~]*([ap])\.? ?m\b", r"\1 ~\2m"),  # a.m. and p.m. act as units
     (r"[ ~.,]+$", ""),  # closing punctuation
+    (r"^(.*[\d}]) ?~ ?(\([A-H]\))$", r"\2 \1"),  # a choice's letter goes before its value
     (r"^ ?≈", ""),
     (r"≈(?! ?-?[\d.]+(?![\d.]| ?[-+*/^\\({]))", "="),  # only a lone decimal is taken as rounded
     (r"[ ~,]*for all [a-z]( ?∈ ?\\mathbb ?\{[A-Z]\})?$", ""),  # f(x) = x for all x ∈ R
@@ -174,20 +188,40 @@ _RESPELL: list[tuple[str, Any]] = [  # applied in order
     (r"(\.\d+|\b1)[eE]([-+]\d)\b", r"\1*10^{\2}"),  # 1e-3 and 2.5e-3, but 2e-1 has Euler's number
     (r"(?<![.^_/])\b(\d+) (\d+)/(\d+)", r"\1\\frac{\2}{\3}"),  # 1 1/2
 ]
+_CHOICE = re.compile(
+    r"[ ~]*(?:\(([A-H])\)[.:]?|([A-H])(?:[.:)]|$)|\(([a-h])\)(?=[ ~]+\d))"  # (B) or B. or (b),
+    r"(?! ?[+*/^=,])"  # which is no term of a formula,
+    r"(?!.*(?:\b[A-H]\b|\([a-h]\)|\b(?:or|not|wrong|incorrect)\b))"  # and is not taken back
+)
 _UNIT = re.compile(
-    r"(?:(?<=[\d})])|(?<=\\pi))"  # after the last number,
+    r"(?:(?<=[\d})%°])|(?<=\\pi))"  # after a number,
     r"(?: ?~ ?"  # marked as prose,
     r"| (?=[a-z]{3,}s\b|(?:[ckm]m|kg|ft|mph|feet|square|cubic)\b))"  # or plainly not variables,
-    r"((?:[a-zA-Z]+\b[ ~./]*){1,3}(?:\^[23] ?)?)$"  # up to three words and a power
+    r"(?P<words>(?:(?!or\b|and\b)[a-zA-Z]+\b(?:\^[23])?[ ~./]*){1,6})"  # words, with any powers,
+    r"(?:\^[23] ?)?(?=$|[,;)=≈]|or\b|and\b)"  # up to the end of the item
 )
-_NOT_A_UNIT = re.compile(  # words that change the value before them
-    r"\b([abceiknxyz]|(?i:pi|or|and|not?|if|is|than|more|less|least|most|plus|minus|negative"
-    r"|below|above|over|under|sqrt|root|squared|cubed|factorial|tens|dozens?|hundreds?|thousands?"
-    r"|\w+illions?|half|halves|thirds?|(?!month|length)\w+ths?))\b"
+# Any noun can be a unit, so we list the kinds of word that cannot. Each changes the value.
+_NOT_A_UNIT = re.compile(
+    r"""\b(
+    (?-i:[bceiknxyz]) | ^(?-i:a) | (?-i:a)\W*$ | pi | infinity  # variables and constants
+    | (zero|one|two|three|four|five|six|seven|eight|nine|ten|eleven|twelve|dozen|hundred|thousand
+       |\w+illion|\w+teen|(twen|thir|for|fif|six|seven|eigh|nine)t(y|ie))(th)?s?  # numbers
+    | half | halves | thirds? | (fif|eigh|nin|twelf)ths? | grand | lakhs? | crores?
+    | plus | minus | negative | over | by | sqrt | root | power | factorial  # operations
+    | mod(ulo)? | twice | thrice | (doubl|tripl)ed? | halved | reciprocal
+    | times\W+(?!a\b|per|each|every)\w+
+    | ^\w{3,}ed(?!\W+\w+s\b)  # 5 squared, but neither 5 shaded squares nor 5 cm squared
+    | to | through | than | more | less | fewer | least | most | below | above | under  # ranges
+    | up(wards?)? | onwards?
+    | not? | never | nor | but  # second thoughts
+    | if | is | unless | except | maybe | perhaps | possibly | wrong | incorrect
+    )\b""",
+    re.VERBOSE | re.IGNORECASE,
 )
 _SAME_UNIT = {"centimeter": "cm", "meter": "m", "kilometer": "km", "kilogram": "kg", "gram": "g"}
 _SAME_UNIT |= {"feet": "ft", "foot": "ft", "inche": "in", "inch": "in", "minute": "min"}
 _SAME_UNIT |= {"square": "2", "sq": "2", "cubic": "3", "usd": "dollar"}
+_SAME_UNIT |= {"squared": "2", "cubed": "3", "hr": "hour", "h": "hour", "sec": "second"}
 # A repeating decimal, a decimal or a whole number.
 _NUMBER = re.compile(r"[0-9]*\.[0-9]*\\overline\{[0-9]+\}|[0-9]*\.[0-9]+|[0-9]+")
 # A number, a run of letters, a command or any other character.
@@ -205,15 +239,11 @@ def _respell(text: str) -> str:
     return text
 
 
-def _tokenize(text: str) -> tuple[list[str], set[str]]:
-    """An answer's tokens, and the words of its unit, which may be left out but not contradicted."""
-    unit = {"dollar"} if r"\$" in text else set()
-    text = _respell(text)
-    tail = _UNIT.search(text)
-    if tail and not _NOT_A_UNIT.search(tail[0]):
-        text = text[: tail.start()]
-        singulars = re.findall(r"([a-z]+?|\d+)s?\b", tail[0].lower())
-        unit = {_SAME_UNIT.get(word, word) for word in singulars}
+def _tokenize(text: str) -> tuple[list[str], list[set[str]], str]:
+    """An answer's tokens, units and choice letter. The last two may be left out, not changed."""
+    currency = [{"dollar"}] if r"\$" in text else []
+    choice, text = _split_choice(_respell(text))
+    units, text = _split_units(text)
     text = text.replace("~", " ")
     if _THOUSANDS.fullmatch(text) and r"\{" not in text:
         text = text.replace(",", "")
@@ -222,7 +252,34 @@ def _tokenize(text: str) -> tuple[list[str], set[str]]:
     tokens = []
     for item in re.split(rf",? *\b(?:{joiner})\b|[;,]", text):
         tokens += [*_item_tokens(item), ","]
-    return tokens[:-1], unit
+    return tokens[:-1], units or currency, choice
+
+
+def _split_choice(text: str) -> tuple[str, str]:
+    """(B) 12 is the letter B and the value 12. A lone letter is its own value."""
+    match = _CHOICE.match(text)
+    if not match:
+        return "", text
+    letter = "".join(match.groups("")).upper()
+    return letter, text[match.end() :].strip() or letter
+
+
+def _split_units(text: str) -> tuple[list[set[str]], str]:
+    """The words of each item's unit (once, if all are alike), and the text without them."""
+    units = []
+
+    def remove(match: re.Match[str]) -> str:
+        if _NOT_A_UNIT.search(match["words"]):
+            return match[0]
+        singulars = re.findall(r"([a-z]+?|\d+)s?\b", match[0].lower())
+        words = {_SAME_UNIT.get(word, word) for word in singulars}
+        units.append(words - {"a", "an", "per", "each"})  # miles a day are miles/day
+        return " "
+
+    text = _UNIT.sub(remove, text)
+    if all(unit == units[0] for unit in units):
+        return units[:1], text
+    return units, text
 
 
 def _item_tokens(item: str) -> list[str]:

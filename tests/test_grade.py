@@ -83,6 +83,18 @@ x \ne 2 == x \neq 2 == x ≠ 2 == 2 \not= x == x \ne \frac42
 3:16 == \frac{3}{16} == 0.1875
 \tan^{-1} 2 == \arctan 2 == tan^-1(2)
 \sin^{-1}\frac12 == \frac{\pi}{6}
+B == \text{(B) } 12 == B. 12 == \textbf{(B)}\ 12 == B) 12 == (b) 12 == 12 \text{ (B)}
+12 == \textbf{(B)}\ 12 == \text{(B) 12} == B: 12 \text{ cm}
+C == \text{(C) } -\frac12
+3, 4 == 3\text{ cm}, 4\text{ cm} == 4 cm and 3 cm == 3\text{ cm}, 4
+3, 4 == 3\text{ cats and } 4\text{ dogs}
+(3, 4) == (3\text{ m}, 4\text{ m})
+18 == 18\text{ miles a day} == 18 \text{ miles per day} == 18\text{ miles/day}
+18 == 18\text{ dollars per square foot per year}
+18 == 18\text{ times a week}
+18 == 18\text{ shaded paths}
+18 == 18\text{ cm squared} == 18\text{ cm}^2
+30 == 30^\circ\text{C} == 30°C == 30 \text{ degrees Celsius} == 30^\circ
 """
 # No spelling on a line equals any other one on it.
 UNEQUAL = r"""
@@ -139,6 +151,14 @@ CBAD != ABCD != A != B != A, B
 \sqrt{x} != \sqrt{|x|}
 |n| != n != -n
 x \ne 2 != x \ne 3 != x = 2 != y \ne 2
+5 != 5\text{ times two} != 5\text{ to ten} != 5\text{ doubled} != 5\text{ times itself}
+5 != 5\text{ out of twenty} != 5\text{ and a half} != 5\text{ squared} != 5\text{ sixteenths}
+5 != 5\text{ apples, maybe six} != 5\text{ cm divided by three} != 5\text{ and up}
+\text{(A) }0 != \text{(C) }0 != B != 1
+B != (A) 12 != (B) \text{ or } (C) != (B) 1, (C) 2 != (B)(C) != \text{(B) is wrong}
+(B) 12 != (B) 13
+3\text{ cm}, 4\text{ m} != 3\text{ m}, 4\text{ cm} != 4\text{ cm}, 3\text{ m} != 3\text{ cm}
+30^\circ\text{C} != 30^\circ\text{F} != 30\text{ cm}
 """
 HOSTILE = [
     "5^{5^{5^{5^5}}}",
