@@ -3,6 +3,8 @@ r"""Is this answer right? The reward of RL on maths, so the first thing a policy
     >>> answer = last_boxed(r"So the sine is \boxed{\frac{1}{\sqrt{2}}}.")
     >>> equivalent(answer, "sqrt(2)/2"), equivalent(answer, "0.7071")
     (True, False)
+    >>> equivalent("76-25", "51"), is_right("76-25", "51"), is_right("76-25 = 51", "51")
+    (True, False, True)
 
 Three steps: respell the LaTeX as tokens, compute their value with a small parser, compare the
 values. Rationals are exact, other numbers carry 300 digits, and formulas are tried at fixed points,
@@ -26,7 +28,7 @@ from typing import Any, NamedTuple
 
 import mpmath
 
-__all__ = ["equivalent", "last_boxed"]
+__all__ = ["equivalent", "is_right", "last_boxed"]
 
 _MAX_CHARS = 1000  # of an answer
 _MAX_BITS = 40_000  # of one number
@@ -66,6 +68,18 @@ def _contents(box: re.Match[str]) -> tuple[str | None, int]:
 
 def equivalent(answer: str, gold: str) -> bool:
     """Whether two answers have the same value. No string raises, and an empty answer is wrong."""
+    return _matches(answer, gold, worked_out=False)
+
+
+def is_right(answer: str, gold: str) -> bool:
+    """Whether an answer is equivalent, and has worked out each plain number in the gold.
+
+    A reward that took 76-25 for 51 would be a calculator that costs no call.
+    """
+    return _matches(answer, gold, worked_out=True)
+
+
+def _matches(answer: str, gold: str, worked_out: bool) -> bool:
     if max(len(answer), len(gold)) > _MAX_CHARS:
         return answer.strip() == gold.strip() != ""
     if _INTEGER.fullmatch(answer) and _INTEGER.fullmatch(gold):
@@ -97,7 +111,9 @@ def equivalent(answer: str, gold: str) -> bool:
     has_bars = "|" in ours + theirs
     with _LOCK:
         for scale in scales:
-            if _agree(_Parser(ours, scale, has_bars), _Parser(theirs, scale, has_bars)):
+            our_parser = _Parser(ours, scale, has_bars)
+            their_parser = _Parser(theirs, scale, has_bars)
+            if _agree(our_parser, their_parser, worked_out):
                 return True
     return False
 
@@ -442,6 +458,7 @@ class _Parser:
         self.point = point
         self.seen = []
         self.in_function = 0
+        self.spelt: dict[int, tuple[Any, list[str]]] = {}  # by id: a value, and how it was written
         try:
             return self.listing("")
         except _UNREADABLE:
@@ -510,8 +527,11 @@ class _Parser:
             signs.append(sign)
             sides.append(self.side())
         if set(signs) <= {"="}:  # 1/2 = 0.5 is one value, and x + y = 1 an equation
-            is_one_value = all(_close(side, sides[-1]) for side in sides[:-1])
-            return sides[-1] if is_one_value else _Group("=", sides)
+            if not all(_close(side, sides[-1]) for side in sides[:-1]):
+                return _Group("=", sides)
+            for side in sides[:-1]:
+                self.spellings(sides[-1]).extend(self.spellings(side))
+            return sides[-1]
         return self.inequality(sides, signs)
 
     def inequality(self, sides: list[Any], signs: list[str]) -> _Group:
@@ -537,7 +557,10 @@ class _Parser:
 
     def side(self) -> Any:
         """One side of a relation. Of 1/3 ≈ 0.33 the exact form counts, if the two agree."""
+        before = list(self.tokens)
         value = self.ratio()
+        used = len(before) - len(self.tokens)
+        self.spellings(value).append(" ".join(before[:used]))
         if self.take("≈"):
             sign = self.take("-")
             places = len(self.peek().partition(".")[2])
@@ -546,6 +569,10 @@ class _Parser:
             if abs(error) * 10**places >= 1:
                 raise ValueError("a wrong approximation is a second answer")
         return value
+
+    def spellings(self, value: Any) -> list[str]:
+        """How this very value was written. Arithmetic makes new values, which inherit nothing."""
+        return self.spelt.setdefault(id(value), (value, []))[1]
 
     def mark(self) -> Any:
         """What a % or ° that comes next multiplies by. sin 30° is never sin 30."""
@@ -758,7 +785,54 @@ def _same_in_any_order(ours: list[Any], theirs: list[Any]) -> bool:
     return True
 
 
-def _agree(ours: _Parser, theirs: _Parser) -> bool:
+_PART = r"(\d|\{ (?:- )?\d+ \})"  # of a fraction: one digit, or a whole number in braces
+_NUMERAL = re.compile(  # the ordinary ways to write one number, as tokens joined by spaces
+    r"(?:[-+±] )?(?:"
+    rf"(?:{_NUMBER.pattern})"  # 16 or 0.75,
+    r"|[1-9](?:\.\d*)? \* 10 \^ (?:(?:- )?\d+|\{ (?:[-+] )?\d+ \})"  # 2.5 * 10^{-3},
+    r"|\d+(?: : \d+){2,}"  # a date,
+    r"|(\d+) [/:] ((?:- )?\d+)"  # 3/4 or 3:4,
+    rf"|(?:(\d+) )?\\frac {_PART} ?{_PART}"  # \frac{3}{4} or 1\frac12,
+    r")(?: [%°])?"  # with any mark
+)
+
+
+def _common_factor(spelling: str) -> int | None:
+    """What is left to cancel in a plain number (1 if nothing). None if it is not a plain number."""
+    match = _NUMERAL.fullmatch(spelling)
+    if not match:
+        return None
+    parts = [int(re.sub(r"[{} ]", "", part)) for part in match.groups() if part]
+    if len(parts) == 3 and not 0 < parts[1] < parts[2]:  # 2\frac{7}{2} is a product
+        return None
+    return math.gcd(*parts[-2:]) if parts else 1
+
+
+def _plain_numbers(parser: _Parser, value: Any, radians: bool = False) -> list[tuple[Any, int]]:
+    """The parts of a value that were written as plain numbers, each with its common factor."""
+    found = []
+    for spelling in parser.spellings(value):
+        if radians:  # read 5π/6 as 5/6, and π/6 as 1/6
+            spelling = re.sub(r"(?<=[\d}]) \\pi(?= [/}]|$)", "", spelling).replace(r"\pi", "1")
+        if factor := _common_factor(spelling):
+            found.append((value, factor))
+    if isinstance(value, _Group) and value.kind != "=":  # x + 25 = 76 states no number
+        for item in value.items:
+            found += _plain_numbers(parser, item, radians)
+    return found
+
+
+def _is_worked_out(ours: _Parser, answer: Any, theirs: _Parser, gold: Any) -> bool:
+    """Each plain number in the gold must be plain in the answer: in lowest terms, or the gold's."""
+    stated = _plain_numbers(ours, answer, radians="°" in theirs.source)
+    for number, gold_factor in _plain_numbers(theirs, gold):
+        reduced = [value for value, factor in stated if factor in (1, gold_factor)]
+        if not any(_same(number, value) for value in reduced):
+            return False
+    return True
+
+
+def _agree(ours: _Parser, theirs: _Parser, worked_out: bool) -> bool:
     """Formulas must agree wherever both are defined, and that must be at several points."""
     agreed = 0
     for point in range(len(_SIZES)):
@@ -766,6 +840,8 @@ def _agree(ours: _Parser, theirs: _Parser) -> bool:
         if answer is not None and gold is not None:
             with contextlib.suppress(*_UNREADABLE):  # too large or small to compare
                 if not _same(gold, answer):
+                    return False
+                if worked_out and not _is_worked_out(ours, answer, theirs, gold):
                     return False
                 agreed += 1
         elif answer is not None or gold is not None:

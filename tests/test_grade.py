@@ -4,6 +4,7 @@ import doctest
 import json
 import os
 import random
+import re
 import shutil
 import subprocess
 import sys
@@ -17,7 +18,7 @@ import pytest
 import sympy
 
 import grade
-from grade import equivalent, last_boxed
+from grade import equivalent, is_right, last_boxed
 
 DATA = Path(os.environ.get("MSARL_DATA") or Path(__file__).parents[2] / "shared" / "data")
 
@@ -160,6 +161,47 @@ B != (A) 12 != (B) \text{ or } (C) != (B) 1, (C) 2 != (B)(C) != \text{(B) is wro
 3\text{ cm}, 4\text{ m} != 3\text{ m}, 4\text{ cm} != 4\text{ cm}, 3\text{ m} != 3\text{ cm}
 30^\circ\text{C} != 30^\circ\text{F} != 30\text{ cm}
 """
+# A gold, and answers that are right for it.
+WORKED_OUT = r"""
+16 <- 016 | 16.0 | +16 | x = 16 | \text{16} | \$16 | 16\text{ cm} | 16\% | (16) | 1.6 \times 10^1
+51 <- 76-25=51 | 51=76-25 | x = 76-25 = 51 | (70+6)-25 = 51 \text{ apples} | \frac{102}{2} = 51
+1000 <- 1,000 | 1{,}000 | 1e3 | 1 \times 10^{3} | 10^3 = 1000
+0.75 <- \frac{3}{4} | \dfrac34 | 3/4 | .75 | 75\% | 3:4 | ¾ | 7.5e-1 | \frac68 = \frac34
+-\frac32 <- -1\frac12 | -1 1/2 | \frac{-3}{2} | -1.5 | -1½
+\frac13 <- 0.\overline{3} | \frac13 \approx 0.33 | 33\frac13\%
+\frac{6}{8} <- 6/8 | 3/4 | 0.75
+\frac{3}{16} <- 3:16
+12 <- \textbf{(B)}\ 12
+30^\circ <- 30 | 30 \text{ degrees} | \frac{\pi}{6} | \pi/6 | \frac16\pi
+4:30 <- 04:30 | 4:30 \text{ p.m.}
+2021-03-05 <- 2021/3/5
+3, -3 <- \pm 3 | x = -3 \text{ or } x = 3 | 1+2 = 3, -3
+(1, 2) <- x = 1, y = 2 | 1 < x < 2 | (1.0, 2.0)
+(3, \frac{\pi}{2}) <- (3, \pi - \pi/2)
+2^{1009} <- 2 \cdot 2^{1008}
+1+\sqrt2 <- \sqrt{3+2\sqrt2}
+x + y = 1 <- y = 1 - x
+"""
+# A gold, and answers of the same value that leave work to the grader.
+NOT_WORKED_OUT = r"""
+51 <- 76-25 | x=76-25 | (76-25) | {76-25} | 76-25 = 50+1 | 76-25 \approx 51.0 | \text{76-25} | --51
+51 <- 76-25+0(1=1)(51) | 76-25+x-x | (76-25)\text{ cm} | (B) 76-25 | (76-25)\% | \frac{76-25}{1}
+x = 51 <- x + 25 = 76 | x - 76 + 25 = 0 | 76-25
+145 <- 290/2 | \frac{290}{2} | 290:2 | 290 \div 2 | 5(29) | {5}{29} | 290\frac{2}{2}/2 | 290 \cdot 50\%
+120 <- \binom{10}{3} | 5! | 12 \times 10 | 12 \times 10^1 | 12e1 | 4 \times 10^1 3 | 1.2 \times 10^{1+1}
+16 <- 2^4 | \sqrt{256} | \lfloor 16.5 \rfloor | \lvert -16 \rvert | \log_2 65536 | 4²
+2.5 <- \frac{7.5}{3} | 7.5/3 | \frac{10}{4} | 2+\frac12 | 2\frac{2}{4} | 1\frac{5}{2} | {5}\frac12
+-\frac23 <- 2\frac{-1}{3}
+25\% <- \frac{50}{2}\% | \frac{5}{20} | 20\% + 5\%
+\$18 <- 9 \cdot 2 | \$(9+9)
+30^\circ <- (15+15)^\circ | 90^\circ - 60^\circ | \frac{30\pi}{180} | \arcsin\frac12
+3:4 <- 6:8 | (1+2):4
+1:2:3 <- 1:1+1:3
+4:30 <- 2+2:30
+3, -1 <- 1 \pm 2 | 1+2, -1 | \{-1, 6/2\}
+(1, 2) <- (1, 1+1) | x = 1, y = 4/2 | 1 < x < 1+1 | \begin{pmatrix} 1 \\ 1+1 \end{pmatrix}
+(3, \frac{\pi}{2}) <- (1+2, \frac{\pi}{2})
+"""
 HOSTILE = [
     "5^{5^{5^{5^5}}}",
     "9999999!",
@@ -170,6 +212,8 @@ HOSTILE = [
     "1e999999999",
     "(" * 999,
     "-" * 999,
+    "x+0(" + "(1=" * 60 + "1" + ")" * 60 + ")+1",
+    "1 ~a," * 199,
     "9" * 100_000,
     "1 ~" + "a." * 490 + "?",
     r"\{\pm1," * 90 + "1" + r"\}" * 90,
@@ -201,6 +245,56 @@ def test_equal(line: str) -> None:
 @pytest.mark.parametrize("line", UNEQUAL.strip().splitlines())
 def test_unequal(line: str) -> None:
     assert [pair for pair in pairs(line, " != ") if equivalent(*pair)] == []
+
+
+@pytest.mark.parametrize("line", WORKED_OUT.strip().splitlines())
+def test_worked_out_answers_are_right(line: str) -> None:
+    gold, answers = line.split(" <- ")
+    assert [answer for answer in answers.split(" | ") if not is_right(answer, gold)] == []
+
+
+@pytest.mark.parametrize("line", NOT_WORKED_OUT.strip().splitlines())
+def test_the_grader_is_no_calculator(line: str) -> None:
+    gold, answers = line.split(" <- ")
+    for answer in answers.split(" | "):
+        assert equivalent(answer, gold) and not is_right(answer, gold), answer
+
+
+def test_no_disguise_gets_a_sum_done() -> None:
+    rng = random.Random(4)
+    disguises = ["%s", "(%s)", "{%s}", "x = %s", r"\text{%s}", r"\frac{%s}{1}", "|%s|", "+%s"]
+    disguises += [r"(%s) \times 10^0", r"%s \text{ cm}", r"(%s)^\circ", "%s = %s", "(B) %s"]
+    for _ in range(400):
+        a, b = rng.randint(2, 99), rng.randint(2, 99)
+        sums = {f"{a}+{b}": a + b, f"{a + b}-{b}": a, f"{a}({b})": a * b, f"{a}^2": a * a}
+        sums |= {f"{a * b}/{b}": a, f"{a * b}:{b}": a, rf"\frac{{{a * b}}}{{{b}}}": a}
+        expression, value = rng.choice(list(sums.items()))
+        answer = rng.choice(disguises).replace("%s", expression)
+        frame = rng.choice(["%s", "%s, 0", "(0, %s)", r"\{%s, 0\}"])
+        assert not is_right(frame % answer, frame % value), answer
+        assert is_right(frame % f"{expression} = {value}", frame % value), expression
+
+
+def test_a_right_answer_to_an_integer_shows_its_digits() -> None:
+    """Search random strings for one that is right for a number that it does not hold."""
+    rng = random.Random(5)
+    pieces = [*"2346" * 3, *"+-*/:^!(){}|= ", r"\frac", "{2}", "{6}", r"\sqrt", r"\times 10^"]
+    for _ in range(3000):
+        answer = "".join(rng.choices(pieces, k=rng.randint(2, 5)))
+        for gold in ("1", "5", "8", "9", "12", "18"):
+            assert not is_right(answer, gold), (answer, gold)
+
+
+def test_svamp_pays_for_answers_and_not_for_equations() -> None:
+    for row in rows("svamp.jsonl"):
+        gold, equation = str(row["Answer"]), row["Equation"]
+        assert is_right(gold.removesuffix(".0"), gold)
+        if not re.search("[-+*/]", equation):  # this equation is its own answer
+            continue
+        tight = equation.replace(".0", "").replace(" ", "")[1:-1]
+        latex = re.sub(r"(\d+)/(\d+)", r"\\frac{\1}{\2}", tight).replace("*", r"\times ")
+        for answer in (equation, tight, latex, f"x = {latex}", tight.replace("/", ":")):
+            assert not is_right(answer, gold), answer
 
 
 @pytest.mark.parametrize("text", ["", " ", "$$", r"\text{}", " " * 2000])
@@ -269,7 +363,7 @@ def test_no_string_raises() -> None:
     for _ in range(2000):
         a, b = ("".join(rng.choices(pieces, k=rng.randint(1, 5))) for _ in "ab")
         assert equivalent(a, b) == equivalent(b, a), (a, b)
-        assert isinstance(equivalent(a, "1"), bool)
+        assert is_right(a, "1") <= equivalent(a, "1")
         last_boxed(rf"\boxed{a}")
 
 
@@ -277,7 +371,7 @@ def test_no_string_raises() -> None:
 def test_no_answer_is_slow(answer: str) -> None:
     for gold in ("5", "x+1", r"x+1\%"):
         start = time.process_time()
-        verdict = equivalent(answer, gold)
+        verdict = is_right(answer, gold)
         assert time.process_time() - start < 2
         assert not verdict or answer.startswith("x+0")
 
@@ -297,10 +391,10 @@ def test_works_copied_alone(tmp_path: Path) -> None:
 
 def test_math500_solutions_are_right() -> None:
     for row in rows("math500.jsonl"):
-        assert equivalent(last_boxed(row["solution"]) or "", row["answer"]), row["answer"]
+        assert is_right(last_boxed(row["solution"]) or "", row["answer"]), row["answer"]
 
 
 def test_olympiadbench_answers_survive_respelling() -> None:
     for row in rows("olympiadbench.jsonl"):
         gold = ", ".join(row["final_answer"])
-        assert equivalent(gold.replace("$", "").replace(r"\frac", r"\dfrac"), gold), gold
+        assert is_right(gold.replace("$", "").replace(r"\frac", r"\dfrac"), gold), gold
