@@ -1,6 +1,6 @@
 r"""Is this answer right? The reward of RL on maths, so the first thing a policy learns to cheat.
 
-    >>> answer = last_boxed(r"So the sine is \boxed{\frac{1}{\sqrt{2}}}.")
+    >>> answer = final_answer(r"So the sine is \boxed{\frac{1}{\sqrt{2}}}.")
     >>> equivalent(answer, "sqrt(2)/2"), equivalent(answer, "0.7071")
     (True, False)
     >>> equivalent("76-25", "51"), is_right("76-25", "51"), is_right("76-25 = 51", "51")
@@ -28,9 +28,10 @@ from typing import Any, NamedTuple
 
 import mpmath
 
-__all__ = ["equivalent", "is_right", "last_boxed"]
+__all__ = ["equivalent", "final_answer", "is_right", "last_boxed"]
 
 _MAX_CHARS = 1000  # of an answer
+_MAX_BOXES = 100  # read from the end of a text, since each may be scanned to that end
 _MAX_BITS = 40_000  # of one number
 _MAX_WORK = 3_000_000  # in bits, over all of an answer's numbers
 # The size of a variable at each point: every small remainder, and a few large values.
@@ -42,6 +43,11 @@ _NOISE = _MP.mpf("1e-250")  # inexact numbers stay within 1e±100, so no term ca
 
 # A box's opening brace, or the whole of $\boxed 5$, which TeX also allows.
 _BOX = re.compile(r"\\(?:boxed|fbox)(?:\s*\{|\s+(?P<bare>-?[\d.]*\w)(?=\s*(?:\$|$)))")
+_DECORATION = re.compile(  # what may stand between the boxes of a list, beside the joining word
+    r"\\(?:text[a-z]*|mbox|mathrm|q?quad|displaystyle)|\\[ ,;:!()\[\]]|[\s$~*{}]"  # markup
+    r"|\\?\b[a-zA-Z]+(?:_\{?\w+\}?|\(\w+\))?\s*="  # a name: x = or x_1 = or f(2) =
+)
+_JOINER = re.compile(r"(?:[,;，]|and/or|and|or)+", re.IGNORECASE)
 
 
 def last_boxed(text: str) -> str | None:
@@ -51,6 +57,32 @@ def last_boxed(text: str) -> str | None:
     """
     boxes = list(_BOX.finditer(text))
     return _contents(boxes[-1])[0] if boxes else None
+
+
+def final_answer(text: str) -> str | None:
+    r"""The last box, or the list that it ends: \boxed{2} or \boxed{9} is "2, 9", and not 9.
+
+    None if there is no box, or if the last one never closes.
+    """
+    items: list[str] = []
+    end = 0  # of the last box that closed
+    boxes = list(_BOX.finditer(text))
+    for box in boxes[-_MAX_BOXES:]:
+        if box.start() < end:  # a box inside that box
+            continue
+        gap = _DECORATION.sub("", text[end : box.start()])
+        contents, box_end = _contents(box)
+        if not contents or not _JOINER.fullmatch(gap):  # a fresh start
+            items = []
+        if contents is not None:
+            items.append(contents)
+            end = box_end
+    items = list(dict.fromkeys(items))  # the same box twice is no hedge
+    if not items:
+        return None
+    if len(items) == 1 or (len(items) == 2 and equivalent(*items)):  # nor is 1/2 or 0.5
+        return items[-1]
+    return ", ".join(map(_without_thousands, items))
 
 
 def _contents(box: re.Match[str]) -> tuple[str | None, int]:
@@ -260,15 +292,19 @@ def _tokenize(text: str) -> tuple[list[str], list[set[str]], str]:
     currency = [{"dollar"}] if r"\$" in text else []
     choice, text = _split_choice(_respell(text))
     units, text = _split_units(text)
-    text = text.replace("~", " ")
-    if _THOUSANDS.fullmatch(text) and r"\{" not in text:
-        text = text.replace(",", "")
+    text = _without_thousands(text.replace("~", " "))
     # Between inequalities "and" is an intersection, which a list is not.
     joiner = "or" if re.search("[<>≤≥]", text) else "or|and"
     tokens = []
     for item in re.split(rf",? *\b(?:{joiner})\b|[;,]", text):
         tokens += [*_item_tokens(item), ","]
     return tokens[:-1], units or currency, choice
+
+
+def _without_thousands(text: str) -> str:
+    if _THOUSANDS.fullmatch(text) and r"\{" not in text:
+        return text.replace(",", "")
+    return text
 
 
 def _split_choice(text: str) -> tuple[str, str]:

@@ -18,7 +18,7 @@ import pytest
 import sympy
 
 import grade
-from grade import equivalent, is_right, last_boxed
+from grade import equivalent, final_answer, is_right, last_boxed
 
 DATA = Path(os.environ.get("MSARL_DATA") or Path(__file__).parents[2] / "shared" / "data")
 
@@ -320,6 +320,40 @@ def test_last_boxed(text: str, expected: str | None) -> None:
     assert last_boxed(text) == expected
 
 
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        (r"\boxed{2} or \boxed{9}", "2, 9"),
+        (r"$\boxed{2}$, $\boxed{5}$, and $\boxed{9}$.", "2, 5, 9"),
+        (r"\(x_1 = \boxed{2}\) and \(x_{2} = \boxed{9}\)", "2, 9"),
+        (r"\[ \boxed{2} \quad\text{or}\quad \theta=\boxed{9} \]", "2, 9"),
+        (r"\boxed{1,000} and \boxed{2,000}", "1000, 2000"),
+        (r"\boxed{9} or \boxed{9}", "9"),
+        (r"\boxed{\frac12} or \boxed{0.5}", "0.5"),
+        (r"\boxed{1} and \boxed{2}. No: \boxed{9}", "9"),
+        (r"\boxed{2}, or rather \boxed{9}", "9"),
+        (r"\boxed{2} or \boxed{\boxed{9}}", r"2, \boxed{9}"),
+        (r"\boxed{2 or so. It is \boxed{9}", "9"),
+        (r"\boxed{2} or \boxed{}", ""),
+        (r"\boxed{2} or \boxed{9", None),
+        ("The answer is 3.", None),
+    ],
+)
+def test_final_answer(text: str, expected: str | None) -> None:
+    assert final_answer(text) == expected
+
+
+def test_a_flood_of_boxes_is_quick() -> None:
+    start = time.process_time()
+    assert final_answer(r"\boxed{" * 2000) is None
+    assert time.process_time() - start < 2
+
+
+def test_joined_boxes_are_a_list_and_not_a_second_try() -> None:
+    assert not is_right(final_answer(r"\boxed{2} or \boxed{9}") or "", "9")
+    assert is_right(final_answer(r"\boxed{2} and \boxed{9}") or "", "2, 9")
+
+
 def test_respelt_rationals_agree_with_fraction() -> None:
     rng = random.Random(0)
     forms = ["%d/%d", r"\frac{%d}{%d}", r"$\dfrac{%d}{%d}$", r"x = %d \div %d", r"\left(%d\right) \cdot %d^{-1}"]
@@ -365,6 +399,7 @@ def test_no_string_raises() -> None:
         assert equivalent(a, b) == equivalent(b, a), (a, b)
         assert is_right(a, "1") <= equivalent(a, "1")
         last_boxed(rf"\boxed{a}")
+        final_answer(rf"\boxed{{{a}}} or \boxed{{{b}}}")
 
 
 @pytest.mark.parametrize("answer", HOSTILE, ids=range(len(HOSTILE)))
@@ -391,7 +426,7 @@ def test_works_copied_alone(tmp_path: Path) -> None:
 
 def test_math500_solutions_are_right() -> None:
     for row in rows("math500.jsonl"):
-        assert is_right(last_boxed(row["solution"]) or "", row["answer"]), row["answer"]
+        assert is_right(final_answer(row["solution"]) or "", row["answer"]), row["answer"]
 
 
 def test_olympiadbench_answers_survive_respelling() -> None:
