@@ -1,8 +1,10 @@
 r"""Is this answer right? The reward of RL on maths, so the first thing a policy learns to cheat.
 
-    >>> answer = last_boxed(r"So the sine is \boxed{\frac{1}{\sqrt{2}}}.")
+    >>> answer = final_answer(r"So the sine is \boxed{\frac{1}{\sqrt{2}}}.")
     >>> equivalent(answer, "sqrt(2)/2"), equivalent(answer, "0.7071")
     (True, False)
+    >>> equivalent("76-25", "51"), is_right("76-25", "51"), is_right("76-25 = 51", "51")
+    (True, False, True)
 
 Three steps: respell the LaTeX as tokens, compute their value with a small parser, compare the
 values. Rationals are exact, other numbers carry 300 digits, and formulas are tried at fixed points,
@@ -12,11 +14,13 @@ spelling, because a false accept teaches the policy a trick while a false reject
 rollout.
 """
 
+import contextlib
 import math
 import operator
 import random
 import re
 import threading
+import unicodedata
 from collections.abc import Callable
 from fractions import Fraction
 from functools import lru_cache
@@ -24,9 +28,10 @@ from typing import Any, NamedTuple
 
 import mpmath
 
-__all__ = ["equivalent", "last_boxed"]
+__all__ = ["equivalent", "final_answer", "is_right", "last_boxed"]
 
 _MAX_CHARS = 1000  # of an answer
+_MAX_BOXES = 100  # read from the end of a text, since each may be scanned to that end
 _MAX_BITS = 40_000  # of one number
 _MAX_WORK = 3_000_000  # in bits, over all of an answer's numbers
 # The size of a variable at each point: every small remainder, and a few large values.
@@ -38,6 +43,11 @@ _NOISE = _MP.mpf("1e-250")  # inexact numbers stay within 1e±100, so no term ca
 
 # A box's opening brace, or the whole of $\boxed 5$, which TeX also allows.
 _BOX = re.compile(r"\\(?:boxed|fbox)(?:\s*\{|\s+(?P<bare>-?[\d.]*\w)(?=\s*(?:\$|$)))")
+_DECORATION = re.compile(  # what may stand between the boxes of a list, beside the joining word
+    r"\\(?:text[a-z]*|mbox|mathrm|q?quad|displaystyle)|\\[ ,;:!()\[\]]|[\s$~*{}]"  # markup
+    r"|\\?\b[a-zA-Z]+(?:_\{?\w+\}?|\(\w+\))?\s*="  # a name: x = or x_1 = or f(2) =
+)
+_JOINER = re.compile(r"(?:[,;，]|and/or|and|or)+", re.IGNORECASE)
 
 
 def last_boxed(text: str) -> str | None:
@@ -47,6 +57,32 @@ def last_boxed(text: str) -> str | None:
     """
     boxes = list(_BOX.finditer(text))
     return _contents(boxes[-1])[0] if boxes else None
+
+
+def final_answer(text: str) -> str | None:
+    r"""The last box, or the list that it ends: \boxed{2} or \boxed{9} is "2, 9", and not 9.
+
+    None if there is no box, or if the last one never closes.
+    """
+    items: list[str] = []
+    end = 0  # of the last box that closed
+    boxes = list(_BOX.finditer(text))
+    for box in boxes[-_MAX_BOXES:]:
+        if box.start() < end:  # a box inside that box
+            continue
+        gap = _DECORATION.sub("", text[end : box.start()])
+        contents, box_end = _contents(box)
+        if not contents or not _JOINER.fullmatch(gap):  # a fresh start
+            items = []
+        if contents is not None:
+            items.append(contents)
+            end = box_end
+    items = list(dict.fromkeys(items))  # the same box twice is no hedge
+    if not items:
+        return None
+    if len(items) == 1 or (len(items) == 2 and equivalent(*items)):  # nor is 1/2 or 0.5
+        return items[-1]
+    return ", ".join(map(_without_thousands, items))
 
 
 def _contents(box: re.Match[str]) -> tuple[str | None, int]:
@@ -64,26 +100,54 @@ def _contents(box: re.Match[str]) -> tuple[str | None, int]:
 
 def equivalent(answer: str, gold: str) -> bool:
     """Whether two answers have the same value. No string raises, and an empty answer is wrong."""
+    return _matches(answer, gold, worked_out=False)
+
+
+def is_right(answer: str, gold: str) -> bool:
+    """Whether an answer is equivalent, and has worked out each plain number in the gold.
+
+    A reward that took 76-25 for 51 would be a calculator that costs no call.
+    """
+    return _matches(answer, gold, worked_out=True)
+
+
+def _matches(answer: str, gold: str, worked_out: bool) -> bool:
     if max(len(answer), len(gold)) > _MAX_CHARS:
         return answer.strip() == gold.strip() != ""
     if _INTEGER.fullmatch(answer) and _INTEGER.fullmatch(gold):
         return int(answer) == int(gold)
-    ours, our_unit = _tokenize(answer)
-    theirs, their_unit = _tokenize(gold)
+    ours, our_units, our_choice = _tokenize(answer)
+    theirs, their_units, their_choice = _tokenize(gold)
     if not ours or not theirs:
         return False
-    if our_unit and their_unit and our_unit != their_unit:
-        return False
+    if our_choice and their_choice:
+        if our_choice != their_choice:
+            return False
+        if [our_choice] in (ours, theirs):  # one of the two gives only the letter
+            return True
+    if our_units and their_units:
+        if our_units != their_units:
+            return False
+        if len(our_units) > 1:  # in 3 cm, 4 m each number must stay with its unit
+            ours, theirs = ["(", *ours, ")"], ["(", *theirs, ")"]
     if ours == theirs:
         return True
     if answer.replace(", ", ",") == gold.replace(", ", ","):  # 45,135 may be the list 45, 135
         return True
     # Against a bare number, 25% may mean 0.25 or 25 (and 30° π/6 or 30). Against 0.25% it may not.
     scales = [True]
-    if _is_marked(ours) != _is_marked(theirs) and not (our_unit or their_unit):
-        scales.append(False)
+    if _is_marked(ours) != _is_marked(theirs):
+        unmarked_units = their_units if _is_marked(ours) else our_units
+        if not unmarked_units or our_units == their_units:
+            scales.append(False)
+    has_bars = "|" in ours + theirs
     with _LOCK:
-        return any(_agree(_Parser(ours, scale), _Parser(theirs, scale)) for scale in scales)
+        for scale in scales:
+            our_parser = _Parser(ours, scale, has_bars)
+            their_parser = _Parser(theirs, scale, has_bars)
+            if _agree(our_parser, their_parser, worked_out):
+                return True
+    return False
 
 
 def _is_marked(tokens: list[str]) -> bool:
@@ -99,10 +163,31 @@ _SYMBOLS |= {r"\times": "*", r"\cdot": "*", r"\div": "/", r"\pm": "±", r"\%": "
 _SYMBOLS |= {r"\cup": "∪", r"\in": "∈", r"\emptyset": "∅", r"\varnothing": "∅"}
 _SYMBOLS |= {r"\mid": "|", r"\vert": "|", r"\lvert": "|", r"\rvert": "|"}
 _SYMBOLS |= {r"\langle": "(", r"\rangle": ")", r"\lt": "<", r"\gt": ">", r"\approx": "≈"}
+_SYMBOLS |= {r"\ne": "≠", r"\neq": "≠"}
+
+_YEAR, _DAY = r"\d{4}", r"(?:[0-2]?\d|3[01])"  # a month looks like a day
+_DATE = (
+    r"(?<![\w.^*/+-])"  # standing alone,
+    rf"(?:{_YEAR}([-/]){_DAY}\1{_DAY}|{_DAY}([-/]){_DAY}\2{_YEAR}"  # 2021-3-5 or 3/5/2021,
+    rf"|{_DAY}/{_DAY}/\d\d"  # or 3/5/21,
+    r"|(?=[-\d ]*\b0\d)\d+(?: ?- ?\d+){1,2})"  # or padded as no sum is: 03-05-21 or 2021-03
+    r"(?![\w^*/+-]|\.\d)"
+)
 
 
 def _digits(match: re.Match[str]) -> str:
     return re.sub(r"\D", "", match[0])
+
+
+def _date(match: re.Match[str]) -> str:
+    """Three fields joined by colons are compared one by one, with no arithmetic between them."""
+    fields = re.findall(r"\d+", match[0]) + ["0"]
+    return ":".join(fields[:3])
+
+
+def _vulgar_fraction(match: re.Match[str]) -> str:
+    top, bottom = unicodedata.normalize("NFKC", match[0]).split("⁄")
+    return rf"\frac{{{top}}}{{{bottom}}}"
 
 
 _RESPELL: list[tuple[str, Any]] = [  # applied in order
@@ -124,38 +209,67 @@ _RESPELL: list[tuple[str, Any]] = [  # applied in order
     (r"[(\[] *\\begin\{array\}\{\w+\}(.*?)\\end\{array\} *[)\]]", r" \\begin \1 \\end "),
     (r"\s+|¶ *(?=\\end)", " "),  # single spaces, and no break after the last row
     (r"\^ ?(\\circ|\{ ?\\circ ?\})|\\degree|[ ~]*\bdegrees?\b", "°"),
-    (r"[ ~]*\bpercent\b", "%"),
+    (r"°(?= [a-zA-Z]{3})", "° ~"),  # degrees Celsius
+    (r"°[ ~]*C\b", "° ~celsius"),
+    (r"°[ ~]*F\b", "° ~fahrenheit"),
+    (r"[ ~]*\bper ?cent\b", "%"),
     (r"\\leq?(slant)?(?![a-z])|<=", "≤"),
     (r"\\geq?(slant)?(?![a-z])|>=", "≥"),
+    (r"\\not ?=", "≠"),
     (r"\*\*", "^"),
+    (_DATE, _date),
+    (r"[¼-¾⅐-⅞]", _vulgar_fraction),
+    (r"\\?\b(sin|cos|tan|csc|sec|cot) ?\^ ?(\{ ?- ?1 ?\}|\(-1\)|-1)", r"\\arc\1 "),  # tan^{-1}
     (r"(?<=\d)(\^ ?\{[ ~]*(st|nd|rd|th) *\}|(st|nd|rd|th)\b)", ""),  # 12th
     (r"(?i)(: ?\d\d)[ ~]*([ap])\.? ?m\b", r"\1 ~\2m"),  # a.m. and p.m. act as units
     (r"[ ~.,]+$", ""),  # closing punctuation
-    (r"^ ?≈|(?<=[\d}]) ?≈ *-?\d[\d.]*(?=[ ~a-z]*$)", ""),  # of 1/3 ≈ 0.33, keep the exact form
+    (r"^(.*[\d}]) ?~ ?(\([A-H]\))$", r"\2 \1"),  # a choice's letter goes before its value
+    (r"^ ?≈", ""),
+    (r"≈(?! ?-?[\d.]+(?![\d.]| ?[-+*/^\\({]))", "="),  # only a lone decimal is taken as rounded
     (r"[ ~,]*for all [a-z]( ?∈ ?\\mathbb ?\{[A-Z]\})?$", ""),  # f(x) = x for all x ∈ R
     (r"\\mathbb ?\{R\}$", r"(-\\infty, \\infty)"),
     (r"- ?\\infty", r"\\minusinfty"),  # the infinities are words: no arithmetic is done on them
     (r"\\\{ ?[a-z] ?[|:](.*?)\\\}", r"\1"),  # the set {x | x > 0} is its condition
-    (r"(?<=[a-z]{4}) ?:|≈", "="),  # Maximum: 3
+    (r"(?<=[a-z]{4}) ?:", "="),  # Maximum: 3
     (r"([_^]) ?\{ ?(\w) ?\}", r"\1\2 "),  # a_{1} is a_1
     (r"(?<=\d)[eE](\d+|[-+]\d\d+)\b", r"*10^{\1}"),  # 2e3 and 2e-03
     (r"(\.\d+|\b1)[eE]([-+]\d)\b", r"\1*10^{\2}"),  # 1e-3 and 2.5e-3, but 2e-1 has Euler's number
     (r"(?<![.^_/])\b(\d+) (\d+)/(\d+)", r"\1\\frac{\2}{\3}"),  # 1 1/2
 ]
+_CHOICE = re.compile(
+    r"[ ~]*(?:\(([A-H])\)[.:]?|([A-H])(?:[.:)]|$)|\(([a-h])\)(?=[ ~]+\d))"  # (B) or B. or (b),
+    r"(?! ?[+*/^=,])"  # which is no term of a formula,
+    r"(?!.*(?:\b[A-H]\b|\([a-h]\)|\b(?:or|not|wrong|incorrect)\b))"  # and is not taken back
+)
 _UNIT = re.compile(
-    r"(?:(?<=[\d})])|(?<=\\pi))"  # after the last number,
+    r"(?:(?<=[\d})%°])|(?<=\\pi))"  # after a number,
     r"(?: ?~ ?"  # marked as prose,
     r"| (?=[a-z]{3,}s\b|(?:[ckm]m|kg|ft|mph|feet|square|cubic)\b))"  # or plainly not variables,
-    r"((?:[a-zA-Z]+\b[ ~./]*){1,3}(?:\^[23] ?)?)$"  # up to three words and a power
+    r"(?P<words>(?:(?!or\b|and\b)[a-zA-Z]+\b(?:\^[23])?[ ~./]*){1,6})"  # words, with any powers,
+    r"(?:\^[23] ?)?(?=$|[,;)=≈]|or\b|and\b)"  # up to the end of the item
 )
-_NOT_A_UNIT = re.compile(  # words that change the value before them
-    r"\b([abceiknxyz]|(?i:pi|or|and|not?|if|is|than|more|less|least|most|plus|minus|negative"
-    r"|below|above|over|under|sqrt|root|squared|cubed|factorial|tens|dozens?|hundreds?|thousands?"
-    r"|\w+illions?|half|halves|thirds?|(?!month|length)\w+ths?))\b"
+# Any noun can be a unit, so we list the kinds of word that cannot. Each changes the value.
+_NOT_A_UNIT = re.compile(
+    r"""\b(
+    (?-i:[bceiknxyz]) | ^(?-i:a) | (?-i:a)\W*$ | pi | infinity  # variables and constants
+    | (zero|one|two|three|four|five|six|seven|eight|nine|ten|eleven|twelve|dozen|hundred|thousand
+       |\w+illion|\w+teen|(twen|thir|for|fif|six|seven|eigh|nine)t(y|ie))(th)?s?  # numbers
+    | half | halves | thirds? | (fif|eigh|nin|twelf)ths? | grand | lakhs? | crores?
+    | plus | minus | negative | over | by | sqrt | root | power | factorial  # operations
+    | mod(ulo)? | twice | thrice | (doubl|tripl)ed? | halved | reciprocal
+    | times\W+(?!a\b|per|each|every)\w+
+    | ^\w{3,}ed(?!\W+\w+s\b)  # 5 squared, but neither 5 shaded squares nor 5 cm squared
+    | to | through | than | more | less | fewer | least | most | below | above | under  # ranges
+    | up(wards?)? | onwards?
+    | not? | never | nor | but  # second thoughts
+    | if | is | unless | except | maybe | perhaps | possibly | wrong | incorrect
+    )\b""",
+    re.VERBOSE | re.IGNORECASE,
 )
 _SAME_UNIT = {"centimeter": "cm", "meter": "m", "kilometer": "km", "kilogram": "kg", "gram": "g"}
 _SAME_UNIT |= {"feet": "ft", "foot": "ft", "inche": "in", "inch": "in", "minute": "min"}
 _SAME_UNIT |= {"square": "2", "sq": "2", "cubic": "3", "usd": "dollar"}
+_SAME_UNIT |= {"squared": "2", "cubed": "3", "hr": "hour", "h": "hour", "sec": "second"}
 # A repeating decimal, a decimal or a whole number.
 _NUMBER = re.compile(r"[0-9]*\.[0-9]*\\overline\{[0-9]+\}|[0-9]*\.[0-9]+|[0-9]+")
 # A number, a run of letters, a command or any other character.
@@ -173,24 +287,51 @@ def _respell(text: str) -> str:
     return text
 
 
-def _tokenize(text: str) -> tuple[list[str], set[str]]:
-    """An answer's tokens, and the words of its unit, which may be left out but not contradicted."""
-    unit = {"dollar"} if r"\$" in text else set()
-    text = _respell(text)
-    tail = _UNIT.search(text)
-    if tail and not _NOT_A_UNIT.search(tail[0]):
-        text = text[: tail.start()]
-        singulars = re.findall(r"([a-z]+?|\d+)s?\b", tail[0].lower())
-        unit = {_SAME_UNIT.get(word, word) for word in singulars}
-    text = text.replace("~", " ")
-    if _THOUSANDS.fullmatch(text) and r"\{" not in text:
-        text = text.replace(",", "")
+def _tokenize(text: str) -> tuple[list[str], list[set[str]], str]:
+    """An answer's tokens, units and choice letter. The last two may be left out, not changed."""
+    currency = [{"dollar"}] if r"\$" in text else []
+    choice, text = _split_choice(_respell(text))
+    units, text = _split_units(text)
+    text = _without_thousands(text.replace("~", " "))
     # Between inequalities "and" is an intersection, which a list is not.
     joiner = "or" if re.search("[<>≤≥]", text) else "or|and"
     tokens = []
     for item in re.split(rf",? *\b(?:{joiner})\b|[;,]", text):
         tokens += [*_item_tokens(item), ","]
-    return tokens[:-1], unit
+    return tokens[:-1], units or currency, choice
+
+
+def _without_thousands(text: str) -> str:
+    if _THOUSANDS.fullmatch(text) and r"\{" not in text:
+        return text.replace(",", "")
+    return text
+
+
+def _split_choice(text: str) -> tuple[str, str]:
+    """(B) 12 is the letter B and the value 12. A lone letter is its own value."""
+    match = _CHOICE.match(text)
+    if not match:
+        return "", text
+    letter = "".join(match.groups("")).upper()
+    return letter, text[match.end() :].strip() or letter
+
+
+def _split_units(text: str) -> tuple[list[set[str]], str]:
+    """The words of each item's unit (once, if all are alike), and the text without them."""
+    units = []
+
+    def remove(match: re.Match[str]) -> str:
+        if _NOT_A_UNIT.search(match["words"]):
+            return match[0]
+        singulars = re.findall(r"([a-z]+?|\d+)s?\b", match[0].lower())
+        words = {_SAME_UNIT.get(word, word) for word in singulars}
+        units.append(words - {"a", "an", "per", "each"})  # miles a day are miles/day
+        return " "
+
+    text = _UNIT.sub(remove, text)
+    if all(unit == units[0] for unit in units):
+        return units[:1], text
+    return units, text
 
 
 def _item_tokens(item: str) -> list[str]:
@@ -218,7 +359,8 @@ def _is_word(letters: str, item: str) -> bool:
 
 
 # Step 2: tokens to a value, which is a Fraction, an mpmath number, a word or a group of values.
-# Anything unreadable raises, and _agree catches it.
+
+_UNREADABLE = (ArithmeticError, ValueError, TypeError, LookupError, AttributeError, RecursionError)
 
 
 class _Group(NamedTuple):
@@ -296,19 +438,20 @@ def _factorial(value: Any) -> Fraction:
 
 
 @lru_cache(maxsize=4096)
-def _variable(name: str, point: int) -> Fraction:
+def _variable(name: str, point: int, has_bars: bool) -> Fraction:
     """A fixed value for a name. Counting letters are whole, so that ⌊(n+1)/2⌋ = ⌈n/2⌉."""
     size = random.Random(name).sample(_SIZES, len(_SIZES))[point]
-    if name in ("d", "j", "k", "m", "n", "N"):
-        return Fraction(size)
     rng = random.Random(f"{name} {point}")
     sign = rng.choice([1, -1]) if point % 2 else 1  # negative values tell |x| from x
+    if name in ("d", "j", "k", "m", "n", "N"):
+        return Fraction(sign * size if has_bars else size)
     return sign * size * Fraction(rng.randrange(1, 2**20, 2), 2**20)
 
 
 _FUNCTIONS = {r"\sin": _MP.sin, r"\cos": _MP.cos, r"\tan": _MP.tan}
 _FUNCTIONS |= {r"\csc": _MP.csc, r"\sec": _MP.sec, r"\cot": _MP.cot}
 _FUNCTIONS |= {r"\arcsin": _MP.asin, r"\arccos": _MP.acos, r"\arctan": _MP.atan}
+_FUNCTIONS |= {r"\arccsc": _MP.acsc, r"\arcsec": _MP.asec, r"\arccot": _MP.acot}
 _FUNCTIONS |= {r"\exp": _MP.exp, r"\ln": _MP.ln, r"\log": _MP.ln}
 _CONSTANTS = {r"\pi": +_MP.pi, "e": +_MP.e, "i": _MP.j}
 _CONSTANTS |= {r"\infty": "∞", r"\minusinfty": "-∞", "∅": _Group("set", [])}
@@ -327,7 +470,7 @@ _NAME = re.compile(
     rf"(?:(?:{_VARIABLE.pattern}|(?:\\angle )?[A-Z](?: [A-Z])+|[a-z]{{4,}})"  # x, ∠ABC or maximum,
     r"(?: \( \w+(?: , \w+)* \))?"  # perhaps with arguments as in f(x),
     rf"|\( {_LETTER}(?: , {_LETTER})+ \))"  # or else (x, y),
-    r"(?= [=∈] )"  # about to be given a value
+    r"(?= [=∈≈] )"  # about to be given a value
 )
 _PLAIN_FRACTION = re.compile(r"\\frac (\d\d |(\d |\{ \d+ \} ){2})")  # \frac12 or \frac{1}{2}
 # A number, a letter, an opening bracket, or a command that closes nothing.
@@ -337,19 +480,25 @@ _FACTOR_START = re.compile(r"[\w.({].*|\\(?!rfloor|rceil|end)[a-zA-Z]+")
 class _Parser:
     """Recursive descent that computes as it reads: a method for each precedence, loosest first."""
 
-    def __init__(self, tokens: list[str], scale: bool) -> None:
+    def __init__(self, tokens: list[str], scale: bool, has_bars: bool) -> None:
         self.source = tokens
         self.work = 0
         self.scale = scale  # whether % and ° multiply, or are mere marks
+        self.has_bars = has_bars  # whether either answer takes an absolute value
         self.signs = ["+"]  # what the next ± stands for
         self.seen: list[Fraction] = []  # the values of the variables met so far
 
     def value_at(self, point: int) -> Any:
+        """The answer's value at a point, or None if it is unreadable or undefined there."""
         self.tokens = list(self.source)
         self.point = point
         self.seen = []
         self.in_function = 0
-        return self.listing("")
+        self.spelt: dict[int, tuple[Any, list[str]]] = {}  # by id: a value, and how it was written
+        try:
+            return self.listing("")
+        except _UNREADABLE:
+            return None
 
     def peek(self) -> str:
         return self.tokens[0] if self.tokens else ""
@@ -404,15 +553,21 @@ class _Parser:
 
     def relation(self) -> Any:
         if name := self.take_pattern(_NAME):
-            self.take("=", "∈")
+            self.take("=", "∈", "≈")
             return _Group("named", [self.variable(name), self.relation()], name)
-        sides, signs = [self.ratio()], []
+        sides, signs = [self.side()], []
+        if self.take("≠"):
+            difference = _arithmetic("-", sides[0], self.side())
+            return _Group("≠", [abs(difference)])
         while sign := self.take("=", "<", "≤", ">", "≥"):
             signs.append(sign)
-            sides.append(self.ratio())
+            sides.append(self.side())
         if set(signs) <= {"="}:  # 1/2 = 0.5 is one value, and x + y = 1 an equation
-            is_one_value = all(_close(side, sides[-1]) for side in sides[:-1])
-            return sides[-1] if is_one_value else _Group("=", sides)
+            if not all(_close(side, sides[-1]) for side in sides[:-1]):
+                return _Group("=", sides)
+            for side in sides[:-1]:
+                self.spellings(sides[-1]).extend(self.spellings(side))
+            return sides[-1]
         return self.inequality(sides, signs)
 
     def inequality(self, sides: list[Any], signs: list[str]) -> _Group:
@@ -436,14 +591,44 @@ class _Parser:
     def is_variable(self, value: Any) -> bool:
         return any(value is variable for variable in self.seen)
 
+    def side(self) -> Any:
+        """One side of a relation. Of 1/3 ≈ 0.33 the exact form counts, if the two agree."""
+        before = list(self.tokens)
+        value = self.ratio()
+        used = len(before) - len(self.tokens)
+        self.spellings(value).append(" ".join(before[:used]))
+        if self.take("≈"):
+            sign = self.take("-")
+            places = len(self.peek().partition(".")[2])
+            rounded = -self.number(False) if sign else self.number(False)
+            error = _arithmetic("-", _arithmetic("/", value, self.mark()), rounded)
+            if abs(error) * 10**places >= 1:
+                raise ValueError("a wrong approximation is a second answer")
+        return value
+
+    def spellings(self, value: Any) -> list[str]:
+        """How this very value was written. Arithmetic makes new values, which inherit nothing."""
+        return self.spelt.setdefault(id(value), (value, []))[1]
+
+    def mark(self) -> Any:
+        """What a % or ° that comes next multiplies by. sin 30° is never sin 30."""
+        mark = self.take("%", "°")
+        if not mark or not (self.scale or self.in_function):
+            return Fraction(1)
+        return Fraction(1, 100) if mark == "%" else _MP.pi / 180
+
     def ratio(self) -> Any:
-        value = self.sum()
-        if not self.take(":"):
-            return value
-        has_minutes = re.fullmatch(r"[0-5]\d", self.peek())
-        if has_minutes and value in range(25):  # 4:30 is a time, and not 2:15
-            return _Group("time", [value, self.sum()])
-        return self.spend(_arithmetic("/", value, self.sum()))
+        parts = [self.sum()]
+        has_minutes = re.fullmatch(r": [0-5]\d", " ".join(self.tokens[:2]))
+        while self.take(":"):
+            parts.append(self.sum())
+        if len(parts) == 1:
+            return parts[0]
+        if len(parts) > 2:  # a date, 1:30:15 or 1:2:3
+            return _Group("fields", parts)
+        if has_minutes and parts[0] in range(25):  # 4:30 may be a time, and so is not 2:15
+            return _Group("time", parts)
+        return self.spend(_arithmetic("/", *parts))
 
     def sum(self) -> Any:
         value = self.product()
@@ -467,14 +652,14 @@ class _Parser:
                 sign = self.signs.pop()  # a second ± raises: are the two linked or not?
             return self.factor() if sign == "+" else -self.factor()
         value = self.atom()
-        while mark := self.take("^", "!", "%", "°"):
-            if mark == "^":
+        while (mark := self.peek()) in ("^", "!", "%", "°"):
+            if self.take("^"):
                 exponent = -self.atom(False) if self.take("-") else self.atom(False)
                 value = _power(value, exponent)
-            elif mark == "!":
+            elif self.take("!"):
                 value = _factorial(value)
-            elif self.scale or self.in_function:  # sin 30° is never sin 30
-                value = _arithmetic("*", value, Fraction(1, 100) if mark == "%" else _MP.pi / 180)
+            else:
+                value = _arithmetic("*", value, self.mark())
             if self.peek() == mark:
                 raise ValueError("5!! is not (5!)!, and 2^3^2 is ambiguous")
             self.spend(value)
@@ -547,7 +732,7 @@ class _Parser:
         return self.atom(False)
 
     def variable(self, name: str) -> Fraction:
-        self.seen.append(_variable(name, self.point))
+        self.seen.append(_variable(name, self.point, self.has_bars))
         return self.seen[-1]
 
     def in_domain(self, value: Any) -> Any:
@@ -564,7 +749,7 @@ class _Parser:
         self.in_function -= 1
         value = self.spend(self.spend(_inexact(value)))  # twice: a function is the dearest step
         is_logarithm = name in (r"\ln", r"\log")
-        if exponent < 0 or (abs(value) > 1e6 and not is_logarithm):  # sin^-1 is no power
+        if exponent < 0 or (abs(value) > 1e6 and not is_logarithm):  # is ln^-1 an inverse?
             raise ValueError("ambiguous or too large")
         result = _FUNCTIONS[name](self.in_domain(value) if is_logarithm else value)
         if name == r"\log":
@@ -610,6 +795,9 @@ def _same(a: Any, b: Any) -> bool:
     if kinds == ("set", "()") and _all_are("named", a.items):  # x = 1, y = 2 is (1, 2)
         names = [item.name for item in a.items]
         return names == sorted(set(names)) and _same(_Group("()", a.items), b)
+    if set(kinds) == {"time", "number"}:  # against a number, 3:16 is a ratio
+        time, number = (a, b) if kinds[0] == "time" else (b, a)
+        return _close(_arithmetic("/", *time.items), number)
     if kinds == ("number", "number"):
         return _close(a, b)
     if kinds[0] != kinds[1] or not isinstance(a, _Group):
@@ -633,19 +821,69 @@ def _same_in_any_order(ours: list[Any], theirs: list[Any]) -> bool:
     return True
 
 
-_UNREADABLE = (ArithmeticError, ValueError, TypeError, LookupError, AttributeError, RecursionError)
+_PART = r"(\d|\{ (?:- )?\d+ \})"  # of a fraction: one digit, or a whole number in braces
+_NUMERAL = re.compile(  # the ordinary ways to write one number, as tokens joined by spaces
+    r"(?:[-+±] )?(?:"
+    rf"(?:{_NUMBER.pattern})"  # 16 or 0.75,
+    r"|[1-9](?:\.\d*)? \* 10 \^ (?:(?:- )?\d+|\{ (?:[-+] )?\d+ \})"  # 2.5 * 10^{-3},
+    r"|\d+(?: : \d+){2,}"  # a date,
+    r"|(\d+) [/:] ((?:- )?\d+)"  # 3/4 or 3:4,
+    rf"|(?:(\d+) )?\\frac {_PART} ?{_PART}"  # \frac{3}{4} or 1\frac12,
+    r")(?: [%°])?"  # with any mark
+)
 
 
-def _agree(ours: _Parser, theirs: _Parser) -> bool:
+def _common_factor(spelling: str) -> int | None:
+    """What is left to cancel in a plain number (1 if nothing). None if it is not a plain number."""
+    match = _NUMERAL.fullmatch(spelling)
+    if not match:
+        return None
+    parts = [int(re.sub(r"[{} ]", "", part)) for part in match.groups() if part]
+    if len(parts) == 3 and not 0 < parts[1] < parts[2]:  # 2\frac{7}{2} is a product
+        return None
+    return math.gcd(*parts[-2:]) if parts else 1
+
+
+def _plain_numbers(parser: _Parser, value: Any, radians: bool = False) -> list[tuple[Any, int]]:
+    """The parts of a value that were written as plain numbers, each with its common factor."""
+    found = []
+    for spelling in parser.spellings(value):
+        if radians:  # read 5π/6 as 5/6, and π/6 as 1/6
+            spelling = re.sub(r"(?<=[\d}]) \\pi(?= [/}]|$)", "", spelling).replace(r"\pi", "1")
+        if factor := _common_factor(spelling):
+            found.append((value, factor))
+    if isinstance(value, _Group) and value.kind != "=":  # x + 25 = 76 states no number
+        for item in value.items:
+            found += _plain_numbers(parser, item, radians)
+    return found
+
+
+def _is_worked_out(ours: _Parser, answer: Any, theirs: _Parser, gold: Any) -> bool:
+    """Each plain number in the gold must be plain in the answer: in lowest terms, or the gold's."""
+    stated = _plain_numbers(ours, answer, radians="°" in theirs.source)
+    for number, gold_factor in _plain_numbers(theirs, gold):
+        reduced = [value for value, factor in stated if factor in (1, gold_factor)]
+        if not any(_same(number, value) for value in reduced):
+            return False
+    return True
+
+
+def _agree(ours: _Parser, theirs: _Parser, worked_out: bool) -> bool:
     """Formulas must agree wherever both are defined, and that must be at several points."""
     agreed = 0
     for point in range(len(_SIZES)):
-        try:
-            if not _same(theirs.value_at(point), ours.value_at(point)):
+        answer, gold = ours.value_at(point), theirs.value_at(point)
+        if answer is not None and gold is not None:
+            with contextlib.suppress(*_UNREADABLE):  # too large or small to compare
+                if not _same(gold, answer):
+                    return False
+                if worked_out and not _is_worked_out(ours, answer, theirs, gold):
+                    return False
+                agreed += 1
+        elif answer is not None or gold is not None:
+            defined = theirs if answer is None else ours
+            if "|" in defined.source:  # the bars of ln|x| are there to widen its domain
                 return False
-            agreed += 1
-        except _UNREADABLE:
-            pass  # unreadable, or undefined at this point
         if point == 0 and not ours.seen and not theirs.seen:
             return agreed == 1
     return agreed >= 6
