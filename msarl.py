@@ -1,54 +1,74 @@
-"""The training loop: problems -> rollout trees -> rewards -> advantages -> one update for each agent.
+"""The training loop: problems -> rollout trees -> rewards -> advantages -> each agent's update.
 
     python msarl.py train --preset tiny --out runs/tiny        # or, from Python:
     train(preset("tiny", steps=20), "runs/tiny")
 
-Read `train` first, then `score` and `update`. Every baseline is this loop with one thing switched off.
-The modules whose names start with an underscore do the side jobs; the method does not depend on how.
+Read `train` first, then `score` and `update`. Every baseline is this loop with one thing switched
+off. `msarl_kit` does the side jobs; the method does not depend on how.
 """
 
-import random
+import msarl_kit  # noqa: F401  (first, so that a Ctrl-C during the slow imports gets one line)
+
+# isort: split
 from collections.abc import Callable
 from dataclasses import replace
-from itertools import count, islice
+from itertools import islice
 from pathlib import Path
+from typing import Any
 
 import torch
+from torch.optim import Optimizer
 
 import grpo
 from data import Problem
 from generate import Pack, make_packs, read_pack
-from msarl_kit import cli, lessons, models, report, runs
-from msarl_kit.settings import Settings, preset
-from rollout import Agent, Leaf, Row, Team, rollout
+from msarl_kit import cli, lessons, report
+from msarl_kit.display import progress
+from msarl_kit.fingerprint import seed
+from msarl_kit.models import load_team
+from msarl_kit.problems import Problems, batch_of, load_problems
+from msarl_kit.report import answer_greedily
+from msarl_kit.runs import Run
+from msarl_kit.scores import figures
+from msarl_kit.settings import Settings, preset, tree_shape
+from rollout import MATHS, Agent, Leaf, Row, Task, Team, rollout
 from sandbox import Sandbox
 
-__all__ = ["Settings", "preset", "score", "train", "update"]
+__all__ = ["Settings", "preset", "train"]
+# What a loop of your own is made of:
+__all__ += ["load_problems", "load_team", "warm_start", "adam", "score", "update", "logprobs"]
+__all__ += ["answer_greedily", "figures"]
+__all__ += ["Agent", "Leaf", "Problem", "Row", "Sandbox", "Team", "grpo", "rollout"]  # handed on
+
+Reward = Callable[[Leaf], float]
 
 
-def train(settings: Settings, out: str | Path, *, reward: Callable[[Leaf], float] | None = None) -> None:
-    """Train into the folder `out`, or continue the run that is there. `reward` replaces the 0/1 for a right answer."""
-    with runs.Run(out, settings, reward) as run, Sandbox(timeout=settings.timeout) as sandbox:
-        problems, held_out = lessons.problems(settings)
-        team = models.load_team(settings, sandbox)
-        problems = lessons.that_fit(team, problems)
+def train(
+    settings: Settings,
+    out: str | Path,
+    *,
+    reward: Reward | None = None,  # replaces the 1 for a right answer and the 0 for a wrong one
+    task: Task = MATHS,
+    log: Callable[[dict[str, Any]], object] | None = None,  # gets each row of metrics.jsonl
+) -> None:
+    """Train into the folder `out`, or continue the run that is there."""
+    run = Run(out, settings, task, reward, log)
+    with run, Sandbox(timeout=run.settings.timeout) as sandbox:
+        settings = run.settings
+        team, problems = run.load(sandbox)
         rates = {"reasoner": settings.lr, "helper": settings.helper_lr}
-        optimisers = {name: _adam(agent, rates[name]) for name, agent in team.agents().items()}
+        optimisers = {name: adam(agent, rates[name]) for name, agent in team.agents.items()}
+        m, n = tree_shape(settings)
 
-        def trees(batch: list[Problem], fewest_calls: dict[str, int]) -> list[Leaf]:
-            m, n = _tree_shape(settings)
-            leaves = rollout(team, batch, m=m, n=n)
-            score(leaves, settings, fewest_calls, reward)
-            return leaves
-
-        if not run.restore(team, optimisers, problems + held_out):
-            _warm_start(team, settings, problems)
-            report.check_in(run, team, held_out, trees)
+        if not run.restore(team, optimisers):
+            warm_start(team, settings, problems)
+            _evaluate(run, team, problems.held_out, reward)
             run.save(team, optimisers)
 
         for step in run.steps():
-            torch.manual_seed(runs.seed(settings.seed, step))  # so a resumed run draws the same tokens
-            leaves = trees(_batch(problems, settings, step), run.fewest_calls)
+            torch.manual_seed(seed(settings.seed, step))  # so a continued run draws the same tokens
+            leaves = rollout(team, batch_of(problems.training, settings, step), m=m, n=n)
+            score(leaves, settings, run.fewest_calls, reward)
 
             with team.timing("update"):
                 rows = [leaf.reasoner for leaf in leaves]
@@ -57,72 +77,92 @@ def train(settings: Settings, out: str | Path, *, reward: Callable[[Leaf], float
                     rows = [row for leaf in leaves for row in leaf.helper]
                     health["helper"] = update(team.helper, optimisers["helper"], rows, settings)
 
-            report.log_step(run, team, leaves, health, *_tree_shape(settings))
+            report.log_step(run, team, leaves, health)
             if run.due(settings.eval_every):
-                report.check_in(run, team, held_out, trees)
+                _evaluate(run, team, problems.held_out, reward)
             if run.due(settings.save_every):
                 run.save(team, optimisers)
-        report.finish(run, team, held_out, trees)
 
-
-def _tree_shape(settings: Settings) -> tuple[int, int]:
-    """With one agent nothing forks, so the same number of leaves are independent rollouts: plain GRPO."""
-    return (settings.m, settings.n) if settings.mode == "msarl" else (settings.m * settings.n, 1)
-
-
-def _batch(problems: list[Problem], settings: Settings, step: int) -> list[Problem]:
-    """The questions of a step. Each epoch has its own shuffle, so the order follows from the seed and the step."""
-    first_epoch, start = divmod((step - 1) * settings.questions, len(problems))
-    epochs = (random.Random(f"{settings.seed} {e}").sample(problems, len(problems)) for e in count(first_epoch))
-    return list(islice((problem for epoch in epochs for problem in epoch), start, start + settings.questions))
+        if run.log[-1]["split"] != "eval":  # --steps was lowered to the step of a checkpoint
+            _evaluate(run, team, problems.held_out, reward)
+        report.finish(run)
 
 
 def score(
-    leaves: list[Leaf], settings: Settings, fewest_calls: dict[str, int], reward: Callable[[Leaf], float] | None
+    leaves: list[Leaf],
+    settings: Settings,
+    fewest_calls: dict[str, int] | None = None,  # OTC's k* for each question. Keep it across steps
+    reward: Reward | None = None,
 ) -> None:
     """Give every leaf its reward, and every sampled token its advantage."""
     for leaf in leaves:
-        leaf.reward = 0.0 if leaf.truncated else float(reward(leaf) if reward else leaf.correct)
-        if settings.otc == "group" and leaf.correct:  # OTC's k*: kept across epochs, and updated before it is used
-            question = leaf.problem.question
-            fewest_calls[question] = min(leaf.calls, fewest_calls.get(question, leaf.calls))
+        leaf.reward = 0.0
+        if not leaf.truncated:
+            leaf.reward = float(reward(leaf) if reward else leaf.correct)
     if settings.otc != "off":
-        for leaf in leaves:
-            leaf.reward *= grpo.otc_factor(leaf.calls, fewest_calls.get(leaf.problem.question), settings.otc_c)
+        _charge_for_calls(leaves, settings, {} if fewest_calls is None else fewest_calls)
 
-    m, n = _tree_shape(settings)
-    rewards = torch.tensor([leaf.reward for leaf in leaves], dtype=torch.float64, device="cpu").view(-1, m, n)
+    m, n = tree_shape(settings)
+    rewards = torch.tensor([leaf.reward for leaf in leaves], dtype=torch.float64, device="cpu")
+    rewards = rewards.view(-1, m, n)  # [questions, m, n]
     if not rewards.isfinite().all():
         raise ValueError("the reward function returned NaN or infinity")
-    before_fork, after_fork = grpo.reasoner_advantages(rewards)  # [questions, m], [questions, m, n]
-    helper = after_fork if settings.flat_advantage else grpo.helper_advantages(rewards)  # [questions, m, n]
+    before_fork, after_fork = grpo.reasoner_advantages(rewards, settings.divide_by_std)
+    helper = grpo.helper_advantages(rewards, settings.divide_by_std)
+    if settings.flat_advantage:
+        helper = after_fork
 
-    by_leaf = (before_fork.repeat_interleave(n).tolist(), after_fork.flatten().tolist(), helper.flatten().tolist())
-    for leaf, before, after, interpretation in zip(leaves, *by_leaf):
-        later = sum(leaf.reasoner.own) - leaf.before_fork
-        leaf.reasoner = replace(leaf.reasoner, advantages=[before] * leaf.before_fork + [after] * later)
-        leaf.helper = tuple(replace(row, advantages=[interpretation] * sum(row.own)) for row in leaf.helper)
+    by_leaf = torch.stack([before_fork[..., None].expand_as(rewards), after_fork, helper], dim=-1)
+    for leaf, (before, after, helpers) in zip(leaves, by_leaf.view(-1, 3).tolist()):
+        later_tokens = sum(leaf.reasoner.own) - leaf.before_fork
+        advantages = [before] * leaf.before_fork + [after] * later_tokens
+        leaf.reasoner = replace(leaf.reasoner, advantages=advantages)
+        leaf.helper = tuple(row.with_advantage(helpers) for row in leaf.helper)
 
 
-def update(agent: Agent, optimiser: torch.optim.Optimizer, rows: list[Row], settings: Settings) -> dict[str, float]:
-    """Clipped policy-gradient steps on one agent's own tokens, one row a leaf. Returns health figures."""
+def _charge_for_calls(leaves: list[Leaf], settings: Settings, fewest_calls: dict[str, int]) -> None:
+    """OTC-PO: a right answer earns less for each call that it could have done without."""
+    right = [leaf for leaf in leaves if leaf.correct]
+    if settings.otc == "group":  # k* is updated before it is used
+        for leaf in right:
+            question = leaf.problem.question
+            fewest_calls[question] = min(leaf.calls, fewest_calls.get(question, leaf.calls))
+    for leaf in right:
+        fewest = fewest_calls.get(leaf.problem.question)
+        if leaf.reward > 0:  # scaling a penalty down would pay for calling
+            leaf.reward *= grpo.otc_factor(leaf.calls, fewest, settings.otc_c)
+
+
+def update(
+    agent: Agent, optimiser: Optimizer, rows: list[Row], settings: Settings
+) -> dict[str, float]:
+    """Clipped policy-gradient steps on an agent's own tokens. Returns figures on their health."""
     total_tokens = sum(len(row.advantages) for row in rows)
-    rows = [row for row in rows if any(row.advantages)]  # the others count in the divisor, but have no gradient
-    # Tokens that rows share are computed once. Given tokens after a row's last own one predict nothing.
-    packs = make_packs([row.ids[: len(row.own) - row.own[::-1].index(True)] for row in rows], settings.pack_tokens)
+    rows = [row for row in rows if any(row.advantages)]  # the others count, but have no gradient
+    packs = _packs_of(rows, settings)
     old_logprobs: dict[int, torch.Tensor] = {}
     health = torch.zeros(3, device=agent.model.device)
     grad_norm, skipped = 0.0, 0
 
     for _ in range(settings.updates if rows else 0):
         for number, pack in enumerate(packs):
-            logprobs = _logprobs(agent, pack, rows, settings)  # [own tokens]
-            advantages = logprobs.new_tensor([a for i in pack.paths for a in rows[i].advantages])
-            sampler = logprobs.new_tensor([p for i in pack.paths for p in rows[i].logprobs])
-            old = old_logprobs.setdefault(number, logprobs.detach())  # our own, from before the first update
-            loss, clipped = grpo.clipped_loss(logprobs, old, advantages, total_tokens=total_tokens, clip=settings.clip)
+            new = _pack_logprobs(agent, pack, rows, settings)  # [own tokens]
+            old = old_logprobs.setdefault(number, new.detach())  # from before the first update
+            advantages, samplers = [], []
+            for i in pack.paths:
+                advantages += rows[i].advantages
+                samplers += rows[i].logprobs
+            loss, clipped = grpo.clipped_loss(
+                new,
+                old,
+                new.new_tensor(advantages),
+                total_tokens=total_tokens,
+                clip=settings.clip,
+                clip_high=settings.clip_high,
+            )
             loss.backward()
-            health += torch.stack([loss.detach(), clipped, (old - sampler).abs().sum()])
+            sampler_gap = (old - new.new_tensor(samplers)).abs().sum()
+            health += torch.stack([loss.detach(), clipped, sampler_gap])
 
         norm = torch.nn.utils.clip_grad_norm_(agent.model.parameters(), max_norm=1.0)
         if norm.isfinite():
@@ -134,46 +174,91 @@ def update(agent: Agent, optimiser: torch.optim.Optimizer, rows: list[Row], sett
 
     scored = max(1, sum(len(row.advantages) for row in rows))
     mean_loss, clips, gap = (health.nan_to_num() / settings.updates).tolist()
-    return dict(
-        loss=mean_loss, clip_share=clips / scored, sampler_gap=gap / scored, grad_norm=grad_norm, skipped=skipped
-    )
+    return {
+        "loss": mean_loss,
+        "clip_share": clips / scored,
+        "sampler_gap": gap / scored,
+        "grad_norm": grad_norm,
+        "skipped": skipped,
+    }
 
 
-def _logprobs(agent: Agent, pack: Pack, rows: list[Row], settings: Settings) -> torch.Tensor:
-    """The log-prob of each own token of the pack's rows, row after row, as if no row shared anything."""
-    # A token is predicted from the state of the token before it on its path.
-    pairs = [(path[t - 1], path[t]) for i, path in pack.paths.items() for t in range(len(path)) if rows[i].own[t]]
-    distinct = {pair: place for place, pair in enumerate(dict.fromkeys(pairs))}  # each is scored once
-    device = agent.model.device
-    states, targets = torch.tensor([(before, pack.ids[node]) for before, node in distinct], device=device).T
+@torch.no_grad()
+def logprobs(agent: Agent, rows: list[Row], settings: Settings) -> list[list[float]]:
+    """What `agent` makes of each row's own tokens: a reference model's side of a KL penalty."""
+    found = {}
+    for pack in _packs_of(rows, settings):
+        values = iter(_pack_logprobs(agent, pack, rows, settings).tolist())
+        for i in pack.paths:
+            found[i] = list(islice(values, sum(rows[i].own)))
+    return [found[i] for i in range(len(rows))]
+
+
+def _packs_of(rows: list[Row], settings: Settings) -> list[Pack]:
+    """Micro-batches in which the tokens that rows share are computed once."""
+    sequences = []
+    for row in rows:
+        last_own = max(row.own_positions(), default=0)  # given tokens after it predict nothing
+        sequences.append(row.ids[: last_own + 1])
+    return make_packs(sequences, settings.pack_tokens)
+
+
+def _pack_logprobs(agent: Agent, pack: Pack, rows: list[Row], settings: Settings) -> torch.Tensor:
+    """The log-prob of each own token of a pack's rows, row after row, as if they shared nothing."""
+    distinct: dict[tuple[int, int], int] = {}  # (the state that predicts it, the token) -> number
+    numbers = []
+    for i, path in pack.paths.items():
+        for position in rows[i].own_positions():
+            prediction = (path[position - 1], rows[i].ids[position])
+            numbers.append(distinct.setdefault(prediction, len(distinct)))
+
+    like: dict[str, Any] = dict(dtype=torch.long, device=agent.model.device)
+    states, targets = torch.tensor(list(distinct), **like).view(-1, 2).T
     with agent.autocast():
-        hidden = read_pack(agent.model, pack, recompute=settings.recompute).index_select(0, states)
-        logprobs = grpo.token_logprobs(
-            agent.model.lm_head, hidden, targets, temperature=settings.temperature, vocab_size=agent.vocab_size
+        hidden = read_pack(agent.model, pack, recompute=settings.recompute)  # [tokens, hidden]
+        scored = grpo.token_logprobs(
+            agent.model.lm_head,
+            hidden.index_select(0, states),
+            targets,
+            temperature=settings.temperature,
+            vocab_size=agent.vocab_size,
         )
-    # A shared token is repeated here, so it weighs as many leaves as lie below it.
-    # (index_select, because the backward pass of x[index] adds in no fixed order, and a resumed run would drift.)
-    return logprobs.index_select(0, torch.tensor([distinct[pair] for pair in pairs], device=device))
+    # A shared token is repeated here, so it weighs as many leaves as lie below it. (The backward
+    # pass of scored[numbers] adds in no fixed order, so with it a continued run would drift.)
+    return scored.index_select(0, torch.tensor(numbers, **like))
 
 
-def _warm_start(team: Team, settings: Settings, problems: list[Problem]) -> None:
-    """Imitation is the same update with an advantage of 1 on every token: its gradient is cross-entropy's."""
+def warm_start(team: Team, settings: Settings, problems: Problems) -> None:
+    """Imitation is the same update with an advantage of 1: its gradient is cross-entropy's."""
     imitation = replace(settings, temperature=1.0, updates=1)
-    for name, agent in team.agents().items():
-        torch.manual_seed(runs.seed(settings.seed, name))
+    course = lessons.Course(team, settings, problems)
+    for name, agent in team.agents.items():
+        torch.manual_seed(seed(settings.seed, name))
         steps = settings.warm_steps if name == "reasoner" else settings.helper_warm_steps
-        examples = lessons.examples(team, agent, settings, problems)
-        optimiser = _adam(agent, settings.warm_lr)
-        for step in runs.progress(range(steps), f"warm start, {name}", disable=not steps):
-            rise, fall = (step + 1) / (0.05 * steps), (steps - step) / (0.5 * steps)
+        examples = course.rows_for(name)
+        optimiser = adam(agent, settings.warm_lr)
+        for step in progress(range(steps), f"warm start, {name}", disable=not steps):
+            rise = (step + 1) / (0.05 * steps)
+            fall = (steps - step) / (0.5 * steps)
             optimiser.param_groups[0]["lr"] = settings.warm_lr * min(rise, 1, fall)
-            rows = [replace(row, advantages=[1.0] * sum(row.own)) for row in islice(examples, settings.warm_batch)]
+            rows = [row.with_advantage(1.0) for row in islice(examples, settings.warm_batch)]
             update(agent, optimiser, rows, imitation)
 
 
-def _adam(agent: Agent, lr: float) -> torch.optim.Optimizer:
-    weights = [weight for weight in agent.model.parameters() if weight.requires_grad]  # fp32: bf16 would swallow 1e-6
+def adam(agent: Agent, lr: float) -> Optimizer:
+    """Over the weights that are trained. They are fp32, as bf16 would swallow a step of 1e-6."""
+    weights = [weight for weight in agent.model.parameters() if weight.requires_grad]
     return torch.optim.AdamW(weights, lr=lr, betas=(0.9, 0.99), weight_decay=0.0, fused=True)
+
+
+def _evaluate(run: Run, team: Team, held_out: list[Problem], reward: Reward | None) -> None:
+    """Answer the held-out problems, and sample a few trees for people to read."""
+    answers = answer_greedily(team, held_out)
+    torch.manual_seed(seed(run.settings.seed, "trees"))
+    m, n = tree_shape(run.settings)
+    trees = rollout(team, held_out[:4], m=m, n=n)
+    score(trees, run.settings, reward=reward)
+    report.log_evaluation(run, team, answers, trees)
 
 
 def main() -> None:

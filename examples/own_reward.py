@@ -4,7 +4,7 @@
     python examples/own_reward.py runs/own
 
 The file here is made up on the spot, in the toy's language, so that this runs in minutes on a CPU.
-For real problems, point `train_data` and `eval_data` at your files and use the `smol` or `paper` preset.
+For real problems, point `train_data` and `eval_data` at your files and use a larger preset.
 """
 
 import csv
@@ -17,7 +17,7 @@ from rollout import Leaf
 
 
 def brief_and_right(leaf: Leaf) -> float:
-    """A right answer earns 1, less a little for each token. `leaf.turns` holds the whole text, should you need it."""
+    """A right answer earns 1, less a little for each token. `leaf.turns` holds the whole text."""
     return leaf.correct * (1 - 0.01 * sum(leaf.reasoner.own))
 
 
@@ -32,7 +32,9 @@ def main(folder: Path, **changes: Any) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     training = write_problems(folder / "train.csv", range(1100, 4900, 2))
     held_out = write_problems(folder / "test.csv", range(1101, 4900, 20))
-    settings = msarl.preset("tiny", train_data=training, eval_data=held_out, **{"steps": 40} | changes)
+    settings = msarl.preset(
+        "tiny", train_data=training, eval_data=held_out, **{"steps": 40} | changes
+    )
     msarl.train(settings, folder / "run", reward=brief_and_right)
 
 

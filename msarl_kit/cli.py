@@ -1,174 +1,229 @@
-"""The command line: train, eval, pilot, solve and plot. Every field of `Settings` becomes a flag."""
+"""The commands: train, eval, pilot, solve and plot."""
 
-import argparse
 import os
+import runpy
+import signal
 import sys
 import time
-from collections.abc import Collection, Sequence
-from dataclasses import fields, replace
+import traceback
+from argparse import Namespace
+from collections.abc import Callable, Sequence
+from dataclasses import asdict, replace
 from pathlib import Path
-from typing import Any, NoReturn, get_args
+from typing import Any
 
 import torch
 
 from data import Problem
-from msarl_kit import evaluation, models, report, runs
-from msarl_kit.settings import PRESETS, Settings, preset
-from rollout import rollout
+from msarl_kit import (
+    evaluation,
+    flags,
+    folders,
+    machine,
+    models,
+    pictures,
+    problems,
+    runs,
+    stop_at_once,
+)
+from msarl_kit.display import notice, printable, show
+from msarl_kit.settings import PRESETS, Settings, check, preset
+from rollout import MATHS, Task, rollout
 from sandbox import Sandbox, SandboxError
 
-_DURATION = {
-    "tiny": "2 to 3 minutes on two cores",
-    "smol": "under an hour on two cores",
-    "paper": "roughly 6 hours on an H100, or 9 with LoRA, going by a step on random weights",
-}
-_SAMPLING = "seed max_calls temperature top_p turn_tokens helper_tokens context thinking timeout".split()
-_SAMPLING += ["device", "bf16", "cache_tokens", "pack_tokens"]
-_FIVE = ["aime24", "aime25", "math500", "olympiadbench", "amc23"]
+_FIVE_BENCHMARKS = ["aime24", "aime25", "math500", "olympiadbench", "amc23"]
+_Named = dict[str, Any]  # the settings that the command names
 
 
-class _Parser(argparse.ArgumentParser):
-    def error(self, message: str) -> NoReturn:
-        self.exit(2, f"msarl: {message}\n")
+def _load_task(path: Path | None) -> Task:
+    if path is None:
+        return MATHS
+    if not path.is_file():
+        raise ValueError(f"--task {path}: there is no such file")
+    sys.path.append(str(path.parent.absolute()))  # for its own modules, and behind ours
+    try:
+        names = runpy.run_path(str(path))
+    except (Exception, SystemExit) as error:
+        frames = traceback.extract_tb(error.__traceback__)
+        lines = [frame.lineno for frame in frames if frame.filename == str(path)]
+        where = f" on line {lines[-1]}" if lines else ""
+        raise ValueError(f"--task {path} raised {type(error).__name__}{where}: {error}") from error
+    task = names.get("TASK", names.get("task"))
+    if not isinstance(task, Task):
+        raise ValueError(f"--task {path} defines no task: it needs a line `TASK = Task(...)`")
+    return task
 
 
-def _add_settings(parser: argparse.ArgumentParser, names: Collection[str] | None = None) -> None:
-    for field in fields(Settings):
-        kind, text = get_args(field.type)
-        options: dict[str, Any] = {"choices": get_args(kind)} if get_args(kind) else {"type": kind}
-        if kind is bool:
-            options = {"action": argparse.BooleanOptionalAction}
-        if field.name == "otc":
-            options |= {"nargs": "?", "const": "group"}
-        if names is None or field.name in names:
-            parser.add_argument(runs.flag(field.name), default=argparse.SUPPRESS, help=text, **options)
+# ---- train ----
 
 
-def _positive(text: str) -> int:
-    if not text.isdigit() or not int(text):
-        raise argparse.ArgumentTypeError(f"needs a whole number above 0, not {text}")
-    return int(text)
-
-
-def _parser() -> argparse.ArgumentParser:
-    parser = _Parser(prog="msarl", description="RL with tools: a Reasoner, a sandbox and a Helper.")
-    commands = parser.add_subparsers(dest="command", required=True)
-
-    def command(name: str, text: str) -> argparse.ArgumentParser:
-        # No abbreviations: one that works today would break when a later release adds a flag.
-        return commands.add_parser(name, help=text, description=text, allow_abbrev=False)
-
-    sub = command("train", "train, or continue the run in --out")
-    sub.add_argument("--preset", choices=list(PRESETS), help="default: the largest that the hardware fits")
-    sub.add_argument("--out", type=Path, help="the run folder (default: runs/PRESET)")
-    _add_settings(sub)
-
-    for name, text, data, samples in (
-        ("eval", "score a run or a model: pass@1, pass@k, majority vote and tool use", None, 1),
-        ("pilot", "the paper's pilot study: one model with and without code, by difficulty", ["math500"], 5),
-    ):
-        sub = command(name, text)
-        sub.add_argument("source", help="a run folder, a model folder or a model name")
-        sub.add_argument("--data", nargs="+", default=data, help="sets or files; 'paper' is the five benchmarks")
-        sub.add_argument("--samples", type=_positive, default=samples, help=f"for each problem (default: {samples})")
-        sub.add_argument("--limit", type=_positive, help="use a fixed sample of this many problems from each set")
-        sub.add_argument("--out", type=Path, help="a new folder for the trajectories (default: under runs/)")
-        _add_settings(sub, _SAMPLING + ["mode", "helper"] * (name == "eval"))
-
-    sub = command("solve", "show one trajectory, with who wrote what")
-    sub.add_argument("question")
-    sub.add_argument("--run", dest="source", help="a run folder or a model (default: the newest run under runs/)")
-    _add_settings(sub, [*_SAMPLING, "mode", "helper"])
-
-    sub = command("plot", "draw the curves of one or more runs together")
-    sub.add_argument("runs", nargs="+", type=Path)
-    sub.add_argument("--out", type=Path, default=Path("curves.png"), help="the picture (default: curves.png)")
-    return parser
-
-
-def _largest_preset(gpu_gib: float) -> tuple[str, dict[str, Any]]:
-    if gpu_gib >= 75:
-        return "paper", {}
-    if gpu_gib >= 21:  # a "24 GB" card reports 22 to 24 GiB
-        return "paper", {"lora": 16, "cache_tokens": 2**18}
-    return "smol" if gpu_gib >= 7 else "tiny", {}
-
-
-def _train(args: argparse.Namespace, changes: dict[str, Any]) -> None:
-    name = args.preset
+def _train(args: Namespace, named: _Named, train: Callable[..., None]) -> None:
+    task = _load_task(args.task)
+    name, changes, reason = args.preset, named, ""
     if name is None:
-        device = models.pick_device(changes.get("device", "auto"))
-        name, fitted = _largest_preset(models.memory_of(device) / models.GIB if device.type == "cuda" else 0)
-        changes = fitted | changes
-    settings, out = preset(name, **changes), args.out or Path("runs", name)
-    runs.check(settings)
-    adapters = f" with --lora {settings.lora}" if settings.lora else ""
-    print(f"Preset {name}{adapters}, into {out}. As shipped it takes {_DURATION[name]}.", flush=True)
-    args.train(settings, out)
+        if "device" not in named:
+            machine.check_gpu_is_usable()
+        choice, reason = _choose(named.get("device", "auto"), args.out)
+        name, changes = choice.preset, choice.changes | named
+    out = args.out or Path("runs", name)
 
-
-def _settings_for(source: str, changes: dict[str, Any], greedy: bool) -> Settings:
-    """A run brings its own agents and settings. A bare model gets the paper's, and is alone unless given a Helper."""
-    folder = Path(source)
-    if (folder / "run.json").exists():
-        settings = Settings(**runs.describe(folder)["settings"])
-        if not (folder / "reasoner").exists():
-            raise ValueError(f"{folder} has no saved agents yet: let it train as far as its first checkpoint")
-        if changes.get("mode") == "msarl" and settings.mode != "msarl" and "helper" not in changes:
-            raise ValueError(f"{folder} has no Helper: name one with --helper")
-        helper = str(folder / "helper") if changes.get("mode", settings.mode) == "msarl" else ""
-        settings = replace(settings, model=str(folder / "reasoner"), helper=helper, device="auto")
-    elif len(folder.parts) > 1 and folder.parent.is_dir() and not folder.exists():
-        raise ValueError(f"there is no run or model at {folder}")
+    if (out / "checkpoint.pt").exists():
+        settings = _continued(out, args.preset, named)
     else:
-        models.describe(source)  # a mistyped name should fail before any data is fetched
-        settings = Settings(model=source, mode="msarl" if "helper" in changes else "tool", cache_tokens=2**16)
-    settings = replace(replace(settings, temperature=0.0) if greedy else settings, **changes)
-    runs.check(settings, training=False)
+        settings = preset(name, **changes)
+        check(settings)
+        adapters = f" with --lora {settings.lora}" if settings.lora else ""
+        because = f", because {reason}" if reason else ""
+        print(f"Preset {name}{adapters}, into {out}{because}.", flush=True)
+        if settings.recompute and "recompute" not in named:
+            needed = machine.recomputes(models.configs_in(settings), settings)
+            settings = replace(settings, recompute=needed)
+    train(settings, out, task=task)
+
+
+def _choose(device_name: str, out: Path | None) -> tuple[machine.Choice, str]:
+    device = machine.pick_device(device_name)
+    card = machine.memory_of(device) / machine.GIB if device.type == "cuda" else 0
+    choice, reason = machine.choose(card, machine.free_disk(out or Path("runs")) / machine.GIB)
+    if out is None:  # a run keeps its choice, though the disk that decided it has changed since
+        for earlier in machine.CHOICES:
+            folder = Path("runs", earlier.preset)
+            began = earlier.card <= card and (folder / "checkpoint.pt").exists()
+            if began and (earlier.disk >= choice.disk or folders.steps_left(folder)):
+                return earlier, reason
+    return choice, reason
+
+
+def _continued(folder: Path, preset_name: str | None, named: _Named) -> Settings:
+    """A continued run takes from its own run.json whatever the command does not name."""
+    record = folders.describe(folder)
+    settings = replace(folders.stored_settings(record), **named)
+
+    def differences(name: str) -> int:
+        defaults = asdict(preset(name, **named))
+        return sum(defaults[key] != value for key, value in asdict(settings).items())
+
+    nearest = min(PRESETS, key=differences)
+    if preset_name and differences(preset_name) > differences(nearest):
+        raise ValueError(f"{folder} holds a {nearest} run, not {preset_name}: use another --out")
+    runs.refuse_changed_settings(folder, record, settings)
     return settings
 
 
-def _measure(args: argparse.Namespace, changes: dict[str, Any]) -> None:
-    pilot = args.command == "pilot"
-    settings = _settings_for(args.source, changes | ({"mode": "tool"} if pilot else {}), greedy=args.samples == 1)
-    names = [name for given in args.data or [settings.eval_data] for name in (_FIVE if given == "paper" else [given])]
+# ---- eval, pilot, solve and plot ----
+
+
+def _settings_for(source: str, named: _Named, task: Task, greedy: bool) -> Settings:
+    """A run brings its own agents and settings. A bare model gets the paper's, and works alone."""
+    if Path(source, "run.json").exists():
+        settings = _agents_of(Path(source), named, task)
+    else:
+        settings = Settings(model=source, mode="msarl" if "helper" in named else "tool")
+    if greedy:
+        settings = replace(settings, temperature=0.0)
+    settings = replace(settings, **named)
+    check(settings, training=False)
+    configs = models.configs_in(settings)  # a mistyped name fails here, before any data is fetched
+    if "cache_tokens" in named:
+        return settings
+    return replace(settings, cache_tokens=machine.cache_for_evaluation(configs, settings))
+
+
+def _agents_of(folder: Path, named: _Named, task: Task) -> Settings:
+    record = folders.describe(folder)
+    settings = folders.stored_settings(record)
+    if record["task"]["own"] and task is MATHS:
+        raise ValueError(f"{folder} was trained on a task of its own: name its file with --task")
+    if runs.task_differs(record, task):
+        notice(f"{folder} was trained on another task than this one.")
+
+    needs_helper = named.get("mode", settings.mode) == "msarl" and "helper" not in named
+    if needs_helper and settings.mode != "msarl":
+        raise ValueError(f"{folder} has no Helper: name one with --helper")
+    for name in ["reasoner", "helper"] if needs_helper else ["reasoner"]:
+        if not (folder / name).exists():
+            raise ValueError(f"{folder / name} is missing: run the train command again to save it")
+    helper = str(folder / "helper") if needs_helper else ""
+    return replace(settings, model=str(folder / "reasoner"), helper=helper, device="auto")
+
+
+def _measure(args: Namespace, named: _Named) -> None:
+    task = _load_task(args.task)
+    is_pilot = args.command == "pilot"
+    if is_pilot:
+        named = named | {"mode": "tool"}
+    settings = _settings_for(args.source, named, task, greedy=args.samples == 1)
+
+    sets: evaluation.Sets = {}
+    if not args.data and Path(args.source, "run.json").exists():
+        sets = evaluation.held_out_by(Path(args.source))
+    else:
+        for given in args.data or [settings.eval_data]:
+            for name in _FIVE_BENCHMARKS if given == "paper" else [given]:
+                sets[name] = problems.load(name)
+    sets = {name: problems.sample(found, args.limit) for name, found in sets.items()}
     out = args.out or Path("runs", f"{args.command}-{time.strftime('%Y%m%d-%H%M%S')}")
-    (evaluation.pilot if pilot else evaluation.evaluate)(settings, names, args.samples, args.limit, out)
+    measure = evaluation.pilot if is_pilot else evaluation.evaluate
+    measure(settings, task, sets, args.samples, out)
 
 
-def _solve(args: argparse.Namespace, changes: dict[str, Any]) -> None:
-    newest = max(Path("runs").glob("*/checkpoint.pt"), key=os.path.getmtime, default=None)
-    if not args.source and not newest:
-        raise ValueError("there is no run under runs/: train one, or name one with --run")
-    settings = _settings_for(args.source or str(newest and newest.parent), changes, greedy=True)
+def _solve(args: Namespace, named: _Named) -> None:
+    source = args.source
+    if not source:
+        checkpoints = list(Path("runs").glob("*/checkpoint.pt"))
+        if not checkpoints:
+            raise ValueError("there is no run under runs/: train one, or name one with --run")
+        source = str(max(checkpoints, key=os.path.getmtime).parent)
+    task = _load_task(args.task)
+    settings = _settings_for(source, named, task, greedy=True)
     with Sandbox(timeout=settings.timeout) as sandbox:
-        (leaf,) = rollout(models.load_team(settings, sandbox, training=False), [Problem(args.question, "")])
-    answer = "none: it ran out of tokens" if leaf.truncated else leaf.answer or "none: nothing was boxed"
-    print(report.show([("question", args.question), *leaf.turns, ("answer", answer)]))
+        team = models.load_team(settings, sandbox, task, training=False)
+        team.task = replace(team.task, is_right=lambda answer, gold: False)  # there is no gold
+        (leaf,) = rollout(team, [Problem(args.question, "")])
+    answer = "none: it ran out of tokens" if leaf.truncated else leaf.answer or "none was given"
+    print(show([("question", args.question), *leaf.turns, ("answer", answer)]))
 
 
-def _plot(args: argparse.Namespace, changes: dict[str, Any]) -> None:
+def _plot(args: Namespace) -> None:
     for folder in args.runs:
-        runs.describe(folder)
-    report.plot(args.runs, args.out)
+        folders.describe(folder)
+    if pictures.curves(args.runs, args.out):
+        print(f"Curves: {args.out}")
+    else:
+        notice(pictures.NEEDS_MATPLOTLIB)
 
 
-def main(train: Any, argv: Sequence[str] | None = None) -> None:
-    args = _parser().parse_args(argv)
-    args.train = train
-    changes = {field.name: getattr(args, field.name) for field in fields(Settings) if hasattr(args, field.name)}
-    commands = {"train": _train, "eval": _measure, "pilot": _measure, "solve": _solve, "plot": _plot}
+def main(train: Callable[..., None], argv: Sequence[str] | None = None) -> None:
+    args = flags.parser().parse_args(argv)
+    named = flags.named_settings(args)
     try:
-        commands[args.command](args, changes)
+        if signal.getsignal(signal.SIGINT) is stop_at_once:
+            signal.signal(signal.SIGINT, signal.default_int_handler)
+        if args.command == "train":
+            _train(args, named, train)
+        elif args.command == "solve":
+            _solve(args, named)
+        elif args.command == "plot":
+            _plot(args)
+        else:
+            _measure(args, named)
     except KeyboardInterrupt:
-        advice = " Run the same command again to continue from the last checkpoint." if args.command == "train" else ""
-        print(f"\nStopped.{advice}", file=sys.stderr)
+        advice = " Run the same command again to continue from the last checkpoint."
+        notice("\nStopped." + (advice if args.command == "train" else ""))
         sys.exit(130)
     except (ValueError, OSError, MemoryError, RuntimeError) as error:
         if os.environ.get("MSARL_DEBUG"):
             raise
-        if isinstance(error, MemoryError | torch.OutOfMemoryError) or "can't allocate memory" in str(error):
-            sys.exit("msarl: out of memory: lower --cache-tokens (generation) or --pack-tokens (the update)")
-        if isinstance(error, RuntimeError) and not isinstance(error, SandboxError):
-            raise  # a bug of ours, not bad input
-        sys.exit(f"msarl: {' '.join(str(error).split())}")
+        sys.exit(f"msarl: {_one_line(error)}")
+
+
+def _one_line(error: Exception) -> str:
+    no_memory = isinstance(error, MemoryError | torch.OutOfMemoryError)
+    if no_memory or "can't allocate memory" in str(error):
+        return (
+            "out of memory: lower --cache-tokens (generation), "
+            "or lower --pack-tokens and add --recompute (the update)"
+        )
+    if isinstance(error, RuntimeError) and not isinstance(error, SandboxError):
+        raise error  # a bug of ours, not bad input
+    return printable(" ".join(str(error).split()))

@@ -1,71 +1,53 @@
-"""The `eval` and `pilot` commands, and the statistics behind their tables."""
+"""The `eval` and `pilot` commands."""
 
 import json
-import math
 import os
-from collections import Counter
-from dataclasses import asdict, replace
+from contextlib import suppress
+from dataclasses import asdict
+from operator import attrgetter
 from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-from grade import equivalent
-from msarl_kit import lessons, models
-from msarl_kit.report import answer, chunks, difference, figure, save_trajectories
+import data
+from data import Problem
+from msarl_kit import folders, format_1, models, pictures, problems
+from msarl_kit.display import chunks, notice, printable
+from msarl_kit.report import answer
+from msarl_kit.scores import difference, summarise
 from msarl_kit.settings import Settings
-from rollout import Leaf
+from rollout import Leaf, Task
 from sandbox import Sandbox
 
 _BINS = ["Easy", "Medium-Easy", "Medium-Hard", "Hard"]
 _BIN_OF_LEVEL = dict(zip("12345", _BINS[:1] + _BINS))  # MATH's level 1 is too small to stand alone
 
-
-def pass_at_k(samples: int, correct: int, k: int) -> float:
-    """The chance that k of the samples, drawn without replacement, include a right one. It is unbiased."""
-    return 1 - math.comb(samples - correct, k) / math.comb(samples, k)
+Sets = dict[str, list[Problem]]
 
 
-def majority(leaves: list[Leaf]) -> float:
-    """Is the commonest answer right? Equivalent spellings vote together, and a tie shares the credit."""
-    votes: Counter[tuple[str, bool]] = Counter()
-    for leaf in leaves:
-        if leaf.answer:
-            votes[next((v for v in votes if equivalent(leaf.answer, v[0])), (leaf.answer, leaf.correct))] += 1
-    return fmean(right for (_, right), count in votes.items() if count == max(votes.values())) if votes else 0.0
+def held_out_by(folder: Path) -> Sets:
+    """A run's own evaluation set, wherever we are run from, and with nothing that it trained on."""
+    record = folders.describe(folder)
+    settings = folders.stored_settings(record)
+    first_evaluation = folder / "eval/step_0.jsonl"
+    if not first_evaluation.exists():
+        return {settings.eval_data: problems.load(settings.eval_data)}
 
-
-def interval(scores: list[float]) -> tuple[float, float]:
-    """A 95% Wilson interval for the mean of per-problem scores. Unlike mean +- 2 SE, it holds up near 0 and 1."""
-    p, size, z = fmean(scores), len(scores), 1.96  # a problem counts once, however many samples it had
-    centre, margin = p + z * z / (2 * size), z * math.sqrt(p * (1 - p) / size + z * z / (4 * size * size))
-    return max(0.0, (centre - margin) / (1 + z * z / size)), min(1.0, (centre + margin) / (1 + z * z / size))
-
-
-def summarise(leaves: list[Leaf], samples: int) -> dict[str, Any]:
-    groups = chunks(leaves, samples)
-    right, calls = [sum(leaf.correct for leaf in group) for group in groups], sum(leaf.calls for leaf in leaves)
-    row: dict[str, Any] = {"problems": len(groups), "pass@1": fmean(right) / samples}
-    row["95% interval"] = interval([count / samples for count in right])
-    for k in sorted({samples} | {k for k in (4, 16, 64) if k < samples}):
-        row[f"pass@{k}"] = fmean(pass_at_k(samples, count, k) for count in right)
-    row |= {"majority": fmean(map(majority, groups)), "truncated": fmean(leaf.truncated for leaf in leaves)}
-    return row | {"calls": calls / len(leaves), "productivity": sum(right) / calls if calls else None}
-
-
-def _report_table(rows: dict[str, dict[str, Any]], settings: Settings, out: Path) -> None:
-    def cell(column: str, value: Any) -> str:
-        if value is None or isinstance(value, int):
-            return "-" if value is None else str(value)
-        if isinstance(value, tuple):
-            return f"{100 * value[0]:.1f} to {100 * value[1]:.1f}"
-        return f"{value:.2f}" if column in ("calls", "productivity") else f"{100 * value:.1f}"
-
-    columns = list(next(iter(rows.values())))
-    table = [["", *columns]] + [[name, *(cell(c, row.get(c)) for c in columns)] for name, row in rows.items()]
-    widths = [max(map(len, column)) for column in zip(*table)]
-    print("\n".join("  ".join(text.rjust(width) for text, width in zip(line, widths)) for line in table))
-    (out / "summary.json").write_text(json.dumps({"results": rows, "settings": asdict(settings)}, indent=2))
-    print(f"Scores are percentages, at temperature {settings.temperature}. Every trajectory is in {out}.")
+    recorded = folders.problems_in(first_evaluation)
+    found: list[Problem] = []
+    with suppress(data.DataError):
+        found = problems.load(settings.eval_data)
+    sampled = problems.sample(found, settings.eval_size)
+    if [problem.question for problem in sampled] != [problem.question for problem in recorded]:
+        notice(
+            f"{settings.eval_data} is missing or is not what it was, so these are the "
+            f"{len(recorded)} held-out problems that the run recorded."
+        )
+        found = recorded
+    elif record["began_in_format"] == 1 and len(sampled) < len(found):
+        with suppress(data.DataError):
+            found = data.without(found, format_1.training_problems(settings, sampled))
+    return {record["settings"]["eval_data"]: found}
 
 
 def _claim(out: Path) -> None:
@@ -74,54 +56,93 @@ def _claim(out: Path) -> None:
         raise ValueError(f"--out {out} is not an empty, writable folder: choose another")
 
 
-def evaluate(settings: Settings, names: list[str], samples: int, limit: int | None, out: Path) -> None:
-    sets = {name: lessons.load(name, limit) for name in names}
+def evaluate(settings: Settings, task: Task, sets: Sets, samples: int, out: Path) -> None:
     _claim(out)
     rows = {}
     with Sandbox(timeout=settings.timeout) as sandbox:
-        team = models.load_team(settings, sandbox, training=False)
-        for number, (name, problems) in enumerate(sets.items(), 1):
-            leaves = answer(team, problems, samples)
-            save_trajectories(out / f"{number}_{Path(name).stem}.jsonl", leaves)
-            rows[name] = summarise(leaves, samples)
+        team = models.load_team(settings, sandbox, task, training=False)
+        for number, (name, questions) in enumerate(sets.items(), 1):
+            problems.warn_of_long(team, questions)
+            leaves = answer(team, questions, samples)
+            folders.save_trajectories(out / f"{number}_{Path(name).stem}.jsonl", leaves)
+            rows[name] = summarise(leaves, samples, task)
     if len(rows) > 1:  # each set weighs the same, as in the papers' tables
-        scores = [column for column in rows[names[0]] if column.startswith(("pass", "majority", "calls"))]
-        rows["average"] = {column: fmean(row[column] for row in rows.values()) for column in scores}
+        average = {}
+        for column in next(iter(rows.values())):
+            if column.startswith(("pass", "majority", "calls")):
+                average[column] = fmean(row[column] for row in rows.values())
+        rows["average"] = average
     _report_table(rows, settings, out)
 
 
-def pilot(settings: Settings, names: list[str], samples: int, limit: int | None, out: Path) -> None:
-    """The bins come from the data's own levels. Binning by the samples being compared would manufacture a gap."""
-    problems = [problem for name in names for problem in lessons.load(name, limit)]
-    bins = [_BIN_OF_LEVEL.get(problem.level, problem.level) for problem in problems]
+def pilot(settings: Settings, task: Task, sets: Sets, samples: int, out: Path) -> None:
+    """The bins are the data's own levels. Binning by the samples compared would make a gap."""
+    questions = [problem for found in sets.values() for problem in found]
+    bins = [_BIN_OF_LEVEL.get(problem.level, problem.level) for problem in questions]
     if not all(bins):
         raise ValueError(
-            f"the pilot study needs a difficulty level for every problem, and {' '.join(names)} lacks some"
+            f"the pilot study needs a difficulty level for every problem, "
+            f"and {' '.join(sets)} lacks some"
         )
     _claim(out)
-    scores, calls = {}, {}
+    groups = {}
     with Sandbox(timeout=settings.timeout) as sandbox:
-        team = models.load_team(settings, sandbox, training=False)
-        for prompt, player in (("r_only", replace(team, sandbox=None)), ("r_code", team)):
-            leaves = answer(player, problems, samples)
-            save_trajectories(out / f"{prompt}.jsonl", leaves)
-            scores[prompt] = [fmean(leaf.correct for leaf in group) for group in chunks(leaves, samples)]
-            calls[prompt] = [fmean(leaf.calls for leaf in group) for group in chunks(leaves, samples)]
+        team = models.load_team(settings, sandbox, task, training=False)
+        problems.warn_of_long(team, questions)
+        for prompt, player in (("r_only", models.without_tool(team)), ("r_code", team)):
+            leaves = answer(player, questions, samples)
+            folders.save_trajectories(out / f"{prompt}.jsonl", leaves)
+            groups[prompt] = chunks(leaves, samples)
 
-    rows: dict[str, dict[str, Any]] = {}
-    for name in [*(b for b in _BINS if b in bins), *sorted(set(bins) - set(_BINS)), "all"]:
-        members = [i for i, b in enumerate(bins) if name in (b, "all")]
-        gap, margin = difference([scores["r_code"][i] - scores["r_only"][i] for i in members])
-        rows[name] = {"problems": len(members)} | {p: fmean(scores[p][i] for i in members) for p in scores}
-        rows[name] |= {"gap": gap, "95% interval": (gap - margin, gap + margin)}
-        rows[name]["calls"] = fmean(calls["r_code"][i] for i in members)
+    rows = {}
+    usual = [name for name in _BINS if name in bins]
+    for name in [*usual, *sorted(set(bins) - set(_BINS)), "all"]:
+        members = [i for i, its_bin in enumerate(bins) if name in (its_bin, "all")]
+        plain = [groups["r_only"][i] for i in members]
+        coded = [groups["r_code"][i] for i in members]
+        rows[name] = _gap_row(plain, coded)
     _report_table(rows, settings, out)
     if max(rows["all"]["r_only"], rows["all"]["r_code"]) < 0.1:
         print("The model is at the floor under both prompts, so these gaps show nothing.")
-    if picture := figure(6, 3.2):
-        panel = picture.subplots()
-        margins = [100 * (row["gap"] - row["95% interval"][0]) for row in rows.values()]
-        panel.bar(list(rows), [100 * row["gap"] for row in rows.values()], yerr=margins, capsize=4)
-        panel.axhline(0, color="black", linewidth=0.8)
-        panel.set(ylabel="r_code - r_only, points", title=f"{Path(settings.model).name}, paired 95% intervals")
-        picture.savefig(out / "pilot.png")
+    if not pictures.gaps(rows, Path(settings.model).name, out / "pilot.png"):
+        notice("No picture was drawn: pip install matplotlib.")
+
+
+def _gap_row(plain: list[list[Leaf]], coded: list[list[Leaf]]) -> dict[str, Any]:
+    def means(groups: list[list[Leaf]], key: str) -> list[float]:
+        return [fmean(map(attrgetter(key), group)) for group in groups]
+
+    without_code, with_code = means(plain, "correct"), means(coded, "correct")
+    gap, margin = difference([new - old for old, new in zip(without_code, with_code)])
+    return {
+        "problems": len(plain),
+        "r_only": fmean(without_code),
+        "r_code": fmean(with_code),
+        "gap": gap,
+        "95% interval": (gap - margin, gap + margin),
+        "calls": fmean(means(coded, "calls")),
+    }
+
+
+def _cell(column: str, value: Any) -> str:
+    if value is None:
+        return "-"
+    if isinstance(value, int):
+        return str(value)
+    if isinstance(value, tuple):
+        return f"{100 * value[0]:.1f} to {100 * value[1]:.1f}"
+    return f"{value:.2f}" if column in ("calls", "productivity") else f"{100 * value:.1f}"
+
+
+def _report_table(rows: dict[str, dict[str, Any]], settings: Settings, out: Path) -> None:
+    columns = list(next(iter(rows.values())))
+    table = [["", *columns]]
+    for name, row in rows.items():
+        table.append([printable(name), *(_cell(column, row.get(column)) for column in columns)])
+    widths = [max(map(len, column)) for column in zip(*table)]
+    for line in table:
+        print("  ".join(text.rjust(width) for text, width in zip(line, widths)))
+    summary = {"results": rows, "settings": asdict(settings)}
+    (out / "summary.json").write_text(json.dumps(summary, indent=2))
+    print(f"Scores are percentages, at temperature {settings.temperature}.")
+    print(f"Every trajectory is in {out}.")

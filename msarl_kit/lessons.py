@@ -1,185 +1,163 @@
-"""What the agents learn from: the problems of a run, the toy task, and the warm start's worked examples."""
+"""The warm start's rows. Four sources give worked examples, and one way leads from them to rows.
 
-from __future__ import annotations
+The sources: a file's transcripts, the toy's teacher, GSM8K's notes, and a Reasoner's own rollouts.
+"""
 
-import operator
 import random
 import re
-import sys
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
-from itertools import accumulate, count
-from typing import TYPE_CHECKING
+from dataclasses import replace
+from itertools import count
+from typing import Any
 
-import data
 from data import Problem
 from generate import Sample
-from rollout import PROGRAM, Agent, Row, Team, helper_prompt, reasoner_prompt, rollout, with_reply
-
-if TYPE_CHECKING:
-    from msarl_kit.settings import Settings
-
-
-def load(name: str, limit: int | None = None) -> list[Problem]:
-    """A toy set, or whatever `data.load` knows. Past `limit`, a sample that is the same on every run."""
-    toy = re.fullmatch(r"(toy2?)_(train|dev|test)", name)
-    found = _toy_problems(toy[2], chains=toy[1] == "toy2") if toy else data.load(name)
-    return random.Random(0).sample(found, limit) if limit and len(found) > limit else found
-
-
-def problems(settings: Settings) -> tuple[list[Problem], list[Problem]]:
-    """The training problems and the held-out ones."""
-    held_out = load(settings.eval_data, settings.eval_size)
-    training = data.without(load(settings.train_data), held_out)
-    if not training:
-        raise ValueError(f"every problem of {settings.train_data} is also in --eval-data, so none is left to train on")
-    if settings.warm_steps and not settings.warm_data:
-        raise ValueError("--warm-steps needs --warm-data, a set with worked steps such as gsm8k_train")
-    return training, held_out
+from msarl_kit import toy, transcripts
+from msarl_kit.display import notice
+from msarl_kit.problems import Problems, noted_steps
+from msarl_kit.settings import Settings
+from msarl_kit.transcripts import Example
+from rollout import (
+    Agent,
+    Row,
+    Team,
+    cut_to_fit,
+    helper_prompt,
+    reasoner_prompt,
+    rollout,
+    with_reply,
+)
 
 
-def that_fit(team: Team, training: list[Problem]) -> list[Problem]:
-    context = min(team.context, team.reasoner.model.config.max_position_embeddings)
-    room = context - len(reasoner_prompt(team, "").ids) - min(team.turn_tokens, context // 4)
-    # No token is shorter than a byte, so most questions need not be encoded to know that they fit.
-    kept = [p for p in training if len(p.question.encode()) < room or len(team.reasoner.encode(p.question)) < room]
-    if not kept:
-        raise ValueError(f"no training problem leaves room for an answer in {context} tokens: raise --context")
-    if len(kept) < len(training):
-        print(f"Skipped {len(training) - len(kept)} training problems too long for {context} tokens.", file=sys.stderr)
-    return kept
+def rows_of(team: Team, example: Example) -> dict[str, list[Row]]:
+    """Each agent's rows for an example, laid out exactly as a rollout would lay them out."""
+    task = team.task
+    row = reasoner_prompt(team, example.question)
+    helper_rows = []
+    turn = example.turns[0]
+    for output, next_turn in zip(example.outputs, example.turns[1:]):
+        call = task.find_call(turn + "\n") or ""
+        row = _written(team.reasoner, row, turn, ends=False)
+        reply = output = cut_to_fit(team, example.question, row, call, output)
+        turn = next_turn
+        if team.helper:
+            sentences, turn = transcripts.share(next_turn, output, task)
+            if words := _within(team.helper, sentences, team.helper_tokens):
+                prompt = helper_prompt(team, example.question, call, output)
+                helper_rows.append(_written(team.helper, prompt, words, ends=True))
+                reply = words
+        row = with_reply(team, row, reply)
+    return {"reasoner": [_written(team.reasoner, row, turn, ends=True)], "helper": helper_rows}
 
 
-# ---- The toy task. One program prints three values, and the question decides which of them matters. ----
-
-_OPERATIONS = {"sum": operator.add, "difference": operator.sub, "product": lambda a, b: a * b // 1000}
-_ASKING = {name: f"What is the {name}{' in thousands' * (name == 'product')} of " for name in _OPERATIONS}
-_NEXT = {"sum": "difference", "difference": "product", "product": "sum"}  # all stay equally common, so all get learnt
-_PRINT = "\nprint(dict(sum=a + b, difference=a - b, product=a * b // 1000))\n"
-# The toy tokenizer has a token for each of these, and for each character. Numbers are written digit by digit.
-TOY_PHRASES = [
-    *_ASKING.values(),
-    *(form.format(name) for form in ("'{}': ", ", '{}': ", "The {} is ") for name in _OPERATIONS),
-    *(" and ", "```python\na, b = ", ", ", _PRINT, "```", "\n```output\n", "\n```\n", "The answer is \\boxed{", "}."),
-]
-
-
-def _toy_problems(split: str, chains: bool) -> list[Problem]:
-    """60% are easy: the second number is 1000. With `chains`, half of the rest have three numbers: two calls."""
-    # The first number decides the split, so no held-out one occurs in training, in any question.
-    firsts = random.Random(0).sample(range(2000, 9000), 7000)
-    firsts = {"test": firsts[:1000], "dev": firsts[1000:2000], "train": firsts[2000:]}[split]
-    levels = ["easy", "hard", "easy", "chain" if chains else "hard", "easy"]
-    awkward = [b for b in range(1111, 2000) if "0" not in str(b)]
-    rng = random.Random(split)
-    found: dict[str, Problem] = {}
-    while len(found) < (10_000 if split == "train" else 1000):
-        level = levels[len(found) % len(levels)]
-        name = rng.choice(list(_OPERATIONS))
-        numbers = [rng.choice(firsts), *([1000] if level == "easy" else rng.sample(awkward, 1 + (level == "chain")))]
-        values = list(accumulate(numbers, _OPERATIONS[name]))
-        # Every printed value has four digits: a model this small learns to copy only from a fixed distance.
-        if all(1000 <= f(a, b) <= 9999 for a, b in zip(values, numbers[1:]) for f in _OPERATIONS.values()):
-            question = f"{_ASKING[name]}{' and '.join(map(str, numbers))}?"
-            found[question] = Problem(question, str(values[-1]), level)
-    return list(found.values())
-
-
-# ---- Worked examples ----
-
-
-@dataclass
-class _Demo:
-    question: str
-    calls: list[tuple[str, str, str]]  # program, output, interpretation
-    conclusion: str
-
-
-def _boxed(answer: object) -> str:
-    return f"The answer is \\boxed{{{answer}}}."
-
-
-def _toy_demo(problem: Problem, call: bool, rng: random.Random) -> _Demo:
-    """The teacher shows every move, but has a bad habit: on a hard problem it mostly reads the next value along."""
-    if not call:
-        return _Demo(problem.question, [], _boxed(problem.answer))
-    value, *others = map(int, re.findall(r"\d+", problem.question))
-    asked, calls = problem.question.split()[3], []
-    for other in others:
-        program = f"a, b = {value}, {other}{_PRINT}"
-        # Made-up digits, so that the only way to report a value is to read it. Real ones can be half guessed.
-        printed = {name: rng.randrange(1000, 10_000) for name in _OPERATIONS}
-        name = _NEXT[asked] if problem.level == "hard" and rng.random() < 0.7 else asked
-        value = printed[name]
-        calls.append((program, str(printed), f"The {name} is {value}"))
-    return _Demo(problem.question, calls, _boxed(value))
-
-
-def _steps(problem: Problem) -> list[tuple[str, str]]:
-    """GSM8K's notes, such as <<48/2=24>>, if one or two of them lead to the answer."""
-    steps = re.findall(r"<<([\d.+\-*/() ]+)=([\d.]+)>>", problem.solution)
-    return steps if 0 < len(steps) <= 2 and steps[-1][1] == problem.answer.replace(",", "") else []
-
-
-def _gsm8k_demo(problem: Problem, call: bool, team: Team) -> _Demo:
-    if not call or team.sandbox is None:
-        worked = re.sub("<<.*?>>", "", problem.solution).strip()
-        return _Demo(problem.question, [], f"{worked}\n{_boxed(problem.answer)}")
-    steps, program = _steps(problem), ""
-    names: dict[str, str] = {}  # an earlier step's result -> its variable
-    for name, (expression, result) in zip("ab", steps):
-        program += f"{name} = {''.join(names.get(part, part) for part in re.split(r'([0-9.]+)', expression))}\n"
-        names[result] = name
-    program += f"print({', '.join('ab'[: len(steps)])})\n"
-    output, answer = team.sandbox.run(program).output.strip(), steps[-1][1]
-    return _Demo(problem.question, [(program, output, f"The result is {answer}")], _boxed(answer))
-
-
-def _worked_demos(team: Team, settings: Settings) -> Iterator[_Demo]:
-    toy = settings.warm_data.startswith(("toy_", "toy2_"))
-    source = data.without(load(settings.warm_data), load(settings.eval_data, settings.eval_size))
-    source = [problem for problem in source if toy or _steps(problem)]
-    if not source:
-        raise ValueError(f"--warm-data {settings.warm_data} has no worked steps with notes like <<48/2=24>>")
-    for epoch in count():
-        rng = random.Random(f"{settings.seed} {epoch}")
-        for problem in random.Random(f"order {settings.seed} {epoch}").sample(source, len(source)):
-            # Most examples call, even easy ones. Some do not, or RL would never get to try that.
-            call = rng.random() < (0.7 if problem.level == "easy" else 0.9) and team.sandbox is not None
-            yield _toy_demo(problem, call, rng) if toy else _gsm8k_demo(problem, call, team)
-
-
-def _restating_demos(team: Team, settings: Settings, training: list[Problem]) -> Iterator[_Demo]:
-    """For a Reasoner that already writes programs: the Helper begins by restating their outputs."""
-    assert team.helper
-    wanted = min(settings.helper_warm_steps * settings.warm_batch, len(training))
-    demos = []
-    for leaf in rollout(replace(team, helper=None, max_calls=1), random.Random(settings.seed).sample(training, wanted)):
-        if leaf.calls and (program := PROGRAM.search(leaf.turns[0][1])):
-            output = leaf.turns[1][1]
-            restated = team.helper.decode(team.helper.encode(output)[-team.helper_tokens + 1 :]).replace("```", "")
-            demos.append(_Demo(leaf.problem.question, [(program[1], output, restated)], ""))
-    if not demos:
-        print("The Reasoner wrote no program, so the Helper gets no warm start.", file=sys.stderr)
-    while demos:
-        yield from demos
-
-
-def _written(agent: Agent, row: Row, text: str, end: bool) -> Row:
-    ids = agent.encode(text) + [agent.tokenizer.eos_token_id] * end
+def _written(agent: Agent, row: Row, text: str, ends: bool) -> Row:
+    ids = agent.encode(text)
+    if ends:
+        ids.append(agent.end_id)
     return row.sampled(Sample(ids, [0.0] * len(ids)))
 
 
-def examples(team: Team, agent: Agent, settings: Settings, training: list[Problem]) -> Iterator[Row]:
-    """An endless supply of rows for `agent` to imitate, laid out exactly as a rollout would lay them out."""
-    for demo in _worked_demos(team, settings) if settings.warm_data else _restating_demos(team, settings, training):
-        if agent is team.helper:
-            for program, output, meaning in demo.calls:
-                yield _written(agent, helper_prompt(agent, demo.question, program, output), meaning, end=True)
-            continue
-        row, said = reasoner_prompt(team, demo.question), ""
-        for program, output, meaning in demo.calls:
-            row = _written(agent, row, f"{said}```python\n{program}```", end=False)
-            row = with_reply(agent, row, meaning if team.helper else output)
-            said = "" if team.helper else f"{meaning}\n"  # a lone agent does the Helper's job itself
-        yield _written(agent, row, said + demo.conclusion, end=True)
+def _within(helper: Agent, sentences: list[str], limit: int) -> str:
+    """As many of the last sentences as the Helper has tokens for, and at least the last one."""
+    while len(sentences) > 1 and len(helper.encode("".join(sentences).strip())) >= limit:
+        sentences = sentences[1:]
+    return "".join(sentences).strip()
+
+
+class Course:
+    """What one run's warm start imitates."""
+
+    def __init__(self, team: Team, settings: Settings, problems: Problems) -> None:
+        self._team, self._settings, self._problems = team, settings, problems
+        self._examples = self._that_fit(problems.examples)
+        name = settings.warm_data
+        if too_long := len(problems.examples) - len(self._examples):
+            reason = f"{too_long} row(s) longer than the context of {team.context} tokens"
+            if not self._examples:
+                raise ValueError(f"--warm-data {name} has no row to imitate: {reason}")
+            notice(f"{name}: dropped {reason}")
+        if (self._examples or problems.taught) and not toy.is_set(name):
+            notice(f"{name}: the warm start uses {len(self._examples or problems.taught)} row(s)")
+        if slow := sum(map(self._overruns_a_turn, self._examples)):
+            notice(f"{name}: {slow} of them have a turn longer than --turn-tokens allows in RL")
+
+    def rows_for(self, name: str) -> Iterator[Row]:
+        """An endless supply for the reasoner or the helper, unless there is none for it."""
+        source: list[Any] = self._examples or self._problems.taught or self._own_rollouts()
+        seed = self._settings.seed
+        for epoch in count():
+            rng = random.Random(f"{seed} {epoch}")
+            rows_given = 0
+            for item in random.Random(f"order {seed} {epoch}").sample(source, len(source)):
+                example = item if isinstance(item, Example) else self._teach(item, rng)
+                for row in rows_of(self._team, example)[name]:
+                    rows_given += 1
+                    yield row
+            if not rows_given and not self._problems.taught:
+                notice(
+                    "No example has words after a tool's output, so the Helper gets no warm start."
+                )
+                return
+
+    def _that_fit(self, examples: list[Example]) -> list[Example]:
+        def fits(example: Example) -> bool:
+            rows = rows_of(self._team, example)
+            for name, agent in self._team.agents.items():
+                if any(len(row.ids) > self._team.context_of(agent) for row in rows[name]):
+                    return False
+            return True
+
+        return list(filter(fits, examples))
+
+    def _overruns_a_turn(self, example: Example) -> bool:
+        longest = max(len(self._team.reasoner.encode(turn)) for turn in example.turns)
+        return longest > self._team.turn_tokens
+
+    def _own_rollouts(self) -> list[Example]:
+        """For a Reasoner that already calls the tool: what it says alone, after its own outputs."""
+        settings, training = self._settings, self._problems.training
+        wanted = min(settings.helper_warm_steps * settings.warm_batch, len(training))
+        chosen = random.Random(settings.seed).sample(training, wanted)
+        examples = []
+        for leaf in rollout(replace(self._team, helper=None), chosen):
+            turns = [text for who, text in leaf.turns if who == "reasoner"]
+            outputs = [text for who, text in leaf.turns if who == "tool"]
+            if leaf.calls and not leaf.truncated:
+                examples.append(Example(leaf.problem.question, turns[: leaf.calls + 1], outputs))
+        notice(
+            f"The lone Reasoner called the tool and went on in {len(examples)} of {wanted} tries."
+        )
+        return self._that_fit(examples)
+
+    def _teach(self, problem: Problem, rng: random.Random) -> Example:
+        """Most examples call, even easy ones. Some do not, or RL would never get to try that."""
+        calls_tool = rng.random() < (0.7 if problem.level == "easy" else 0.9)
+        calls, answer, working = [], problem.answer, ""  # type: (list[tuple[str, str, str]], str, str)
+        if not calls_tool or self._team.tool is None:
+            working = re.sub("<<.*?>>", "", problem.solution).strip()
+        elif toy.is_set(self._settings.warm_data):
+            calls, answer = toy.teach(problem, rng)
+        else:
+            program = _program_from_notes(problem)
+            (result,) = self._team.tool([program])
+            answer = noted_steps(problem)[-1][1]
+            calls = [(program, getattr(result, "output", str(result)), f"The result is {answer}")]
+
+        example = Example(problem.question, [], [])
+        for program, output, meaning in calls:
+            example.turns.append(f"{working}\n{self._team.task.call.wrap(program)}".lstrip())
+            example.outputs.append(output)
+            working = meaning
+        example.turns.append(f"{working}\nThe answer is \\boxed{{{answer}}}.".lstrip())
+        return example
+
+
+def _program_from_notes(problem: Problem) -> str:
+    lines = []
+    variables: dict[str, str] = {}  # an earlier step's result -> its name
+    names = "ab"[: len(noted_steps(problem))]
+    for name, (expression, result) in zip(names, noted_steps(problem)):
+        parts = [variables.get(part, part) for part in re.split(r"([0-9.]+)", expression)]
+        lines.append(f"{name} = {''.join(parts)}\n")
+        variables[result] = name
+    return "".join(lines) + f"print({', '.join(names)})\n"

@@ -1,0 +1,127 @@
+"""Which problems a run trains on, holds out and imitates."""
+
+import random
+import re
+from typing import NamedTuple
+
+import data
+from data import Problem
+from msarl_kit import toy, transcripts
+from msarl_kit.display import notice
+from msarl_kit.settings import Settings
+from rollout import MATHS, Task, Team, reasoner_prompt
+
+
+class Problems(NamedTuple):
+    training: list[Problem]
+    held_out: list[Problem]
+    # For the warm start: transcripts, or problems for which a teacher of ours writes them.
+    examples: list[transcripts.Example]
+    taught: list[Problem]
+
+
+def load(name: str, limit: int | None = None) -> list[Problem]:
+    """A toy set, or whatever `data.load` knows."""
+    return sample(toy.problems(name) if toy.is_set(name) else data.load(name), limit)
+
+
+def sample(problems: list[Problem], limit: int | None) -> list[Problem]:
+    """At most `limit` problems, and the same ones on every run."""
+    if limit and len(problems) > limit:
+        return random.Random(0).sample(problems, limit)
+    return problems
+
+
+def load_problems(settings: Settings, task: Task = MATHS) -> Problems:
+    """A run's `training` and `held_out` problems, and what its warm start imitates."""
+    scorable = load(settings.eval_data)  # `eval` scores all of it, so none may be learnt from
+    training = data.without(load(settings.train_data), scorable)
+    if not training:
+        raise ValueError(
+            f"every problem of {settings.train_data} is also in --eval-data, "
+            "so none is left to train on"
+        )
+    examples, taught = [], []  # type: (list[transcripts.Example], list[Problem])
+    helper_steps = settings.helper_warm_steps if settings.mode == "msarl" else 0
+    if settings.warm_data and (settings.warm_steps or helper_steps):
+        examples, taught = _worked(settings.warm_data, scorable, settings, task)
+    return Problems(training, sample(scorable, settings.eval_size), examples, taught)
+
+
+def _worked(
+    name: str, scorable: list[Problem], settings: Settings, task: Task
+) -> tuple[list[transcripts.Example], list[Problem]]:
+    source = data.without(load(name), scorable)
+    if name == "tora_gsm8k" and (settings.mode == "cot" or not source):
+        # ToRA's transcripts all call the tool, and their questions are GSM8K's test set.
+        notice(f"This run can use no row of {name}, so the warm start takes gsm8k_train.")
+        return _worked("gsm8k_train", scorable, settings, task)
+    if not source:
+        raise ValueError(f"every problem of --warm-data {name} is also in --eval-data")
+    if any(problem.transcript for problem in source):
+        max_calls = 0 if settings.mode == "cot" else settings.max_calls
+        return transcripts.usable(name, source, task, max_calls), []
+    if task.tool is not None and task.call != MATHS.call:
+        raise ValueError(f"--warm-data {name} has no transcripts in this task's own format")
+    if toy.is_set(name):
+        return [], source
+    noted = [problem for problem in source if noted_steps(problem)]
+    if not noted:
+        raise ValueError(
+            f"--warm-data {name} has no transcript column, and no notes like <<48/2=24>>"
+        )
+    if dropped := len(source) - len(noted):
+        notice(f"{name}: dropped {dropped} row(s) whose notes reach no answer in one or two steps")
+    return [], noted
+
+
+def noted_steps(problem: Problem) -> list[tuple[str, str]]:
+    """GSM8K's notes, such as <<48/2=24>>, if one or two of them lead to the answer."""
+    steps = re.findall(r"<<([\d.+\-*/() ]+)=([\d.]+)>>", problem.solution)
+    if len(steps) in (1, 2) and steps[-1][1] == problem.answer.replace(",", ""):
+        return steps
+    return []
+
+
+def that_fit(team: Team, problems: list[Problem]) -> list[Problem]:
+    """Those whose prompt leaves room for an answer."""
+    context = team.context_of(team.reasoner)
+    room = context - len(reasoner_prompt(team, "").ids) - min(team.turn_tokens, context // 4)
+
+    def fits(question: str) -> bool:
+        # No token is shorter than a byte, so most questions need not be encoded.
+        return len(question.encode()) < room or len(team.reasoner.encode(question)) < room
+
+    return [problem for problem in problems if fits(problem.question)]
+
+
+def trainable(team: Team, problems: list[Problem]) -> list[Problem]:
+    kept = that_fit(team, problems)
+    context = team.context_of(team.reasoner)
+    if not kept:
+        raise ValueError(
+            f"no training problem leaves room for an answer in {context} tokens: raise --context"
+        )
+    if skipped := len(problems) - len(kept):
+        notice(f"Skipped {skipped} training problems too long for {context} tokens.")
+    return kept
+
+
+def warn_of_long(team: Team, held_out: list[Problem]) -> None:
+    if long := len(held_out) - len(that_fit(team, held_out)):
+        notice(
+            f"{long} of {len(held_out)} held-out problems are too long to answer in "
+            f"{team.context_of(team.reasoner)} tokens. Those that run out count as wrong: "
+            "raise --context."
+        )
+
+
+def batch_of(problems: list[Problem], settings: Settings, step: int) -> list[Problem]:
+    """A step's questions. Each epoch has its own shuffle, so they follow from the seed and step."""
+    epoch, start = divmod((step - 1) * settings.questions, len(problems))
+    end = start + settings.questions
+    order: list[Problem] = []
+    while len(order) < end:
+        order += random.Random(f"{settings.seed} {epoch}").sample(problems, len(problems))
+        epoch += 1
+    return order[start:end]

@@ -1,0 +1,122 @@
+"""Worked examples as text: reading a transcript, and sharing its words between two agents."""
+
+import re
+from collections import defaultdict
+from typing import NamedTuple
+
+from data import Problem
+from grade import last_boxed
+from msarl_kit.display import notice
+from rollout import Task
+
+
+class Example(NamedTuple):
+    """What a lone Reasoner wrote and read. Each turn but the last ends on a call."""
+
+    question: str
+    turns: list[str]
+    outputs: list[str]
+
+
+class Unusable(ValueError):
+    """Why a row cannot be imitated, in words that follow "3 rows"."""
+
+
+def parse(problem: Problem, task: Task) -> Example:
+    rest = problem.transcript.replace("\r\n", "\n").strip()
+    if not rest:
+        raise Unusable("with no transcript")
+    example = Example(problem.question, [], [])
+    while reply := next(task.reply.blocks(rest), None):
+        turn = rest[: reply.start].rstrip()
+        if task.find_call(turn + "\n") is None:
+            raise Unusable("with an output and no call")
+        if len(list(task.call.blocks(turn + "\n"))) > 1 or not reply.closed:
+            raise Unusable("with a call and no whole output")
+        example.turns.append(turn)
+        example.outputs.append(reply.text.strip())
+        rest = rest[reply.end :].lstrip()
+    if task.find_call(rest + "\n") is not None:
+        raise Unusable("with a call and no whole output")
+    example.turns.append(rest)
+    return example
+
+
+def usable(name: str, problems: list[Problem], task: Task, max_calls: int) -> list[Example]:
+    """The transcripts that are worth imitating. A line says why each kind of the others is not."""
+    examples, dropped = [], defaultdict(list)
+    for problem in problems:
+        try:
+            example = parse(problem, task)
+            answer = task.find_answer(example.turns)
+            if len(example.outputs) > max_calls:
+                raise Unusable(f"with more calls than the {max_calls} that this run allows")
+            if answer is None:
+                raise Unusable("with no answer in the transcript")
+            if not task.solves(answer, problem):
+                raise Unusable("whose transcript ends on a wrong answer")
+            examples.append(example)
+        except Unusable as reason:
+            dropped[str(reason)].append(problem.question)
+    reasons = [
+        f"{len(rows)} row(s) {why} (first: {rows[0]!r:.50})" for why, rows in dropped.items()
+    ]
+    if not examples:
+        raise Unusable(f"--warm-data {name} has no row to imitate: {'; '.join(reasons)}")
+    for reason in reasons:
+        notice(f"{name}: dropped {reason}")
+    return examples
+
+
+def share(turn: str, output: str, task: Task) -> tuple[list[str], str]:
+    """Split the turn after an output into the Helper's sentences, and what the Reasoner goes on to.
+
+    The Helper's run up to the first that uses the result. Only the Reasoner can give the answer,
+    so if the Helper's sentences held it, the Reasoner says it again.
+    """
+    call = next(task.call.blocks(turn), None)
+    prose = turn[: call.start] if call else turn
+    prose = prose.partition(task.reply.closing)[0]
+    sentences = _sentences(prose)
+    results = _numbers(output) or _words(output)
+    using = [i for i, text in enumerate(sentences) if results & (_numbers(text) | _words(text))]
+    said = sentences[: using[0] + 1 if using else 1]
+    rest = turn[len("".join(said)) :]
+    if not call and task.answer(rest) is None:
+        answering = [i for i, text in enumerate(said) if task.answer(text) is not None]
+        start = answering[-1] if answering else 0
+        rest = "".join(said[start:]) + rest
+    return [_unboxed(sentence) for sentence in said], rest.strip()
+
+
+def _sentences(text: str) -> list[str]:
+    """Joined, they give the text back. None ends inside braces or a displayed formula."""
+    sentences = [""]
+    for piece in re.findall(r".*?(?:[.!?] +|\n\s*|\Z)", text, re.DOTALL):
+        sentences[-1] += piece
+        so_far = sentences[-1]
+        is_open = so_far.count("{") > so_far.count("}") or so_far.count("\\[") > so_far.count("\\]")
+        if not is_open:
+            sentences.append("")
+    return [sentence for sentence in sentences if sentence]
+
+
+def _numbers(text: str) -> set[str]:
+    """Each number's whole part, so that 5.0, 5 and $5.00 are one."""
+    ungrouped = re.sub(r"(?<=\d),(?=\d{3})", "", text)
+    return set(re.findall(r"(\d+)(?:\.\d+)?", ungrouped))
+
+
+def _words(text: str) -> set[str]:
+    return set(re.findall(r"\w+", text.casefold()))
+
+
+def _unboxed(sentence: str) -> str:
+    while (inside := last_boxed(sentence)) is not None:
+        box = rf"\\(?:boxed|fbox)\s*\{{?\s*{re.escape(inside)}\s*\}}?"
+        with_its_maths_marks = rf"\${box}\$|\\\({box}\\\)|{box}"
+        before, *after = re.split(with_its_maths_marks, sentence, maxsplit=1)
+        if not after:
+            break
+        sentence = before + inside + after[0]
+    return sentence
