@@ -1,4 +1,5 @@
 import json
+import os
 import sys
 from pathlib import Path
 
@@ -7,9 +8,11 @@ import torch
 import transformers
 
 import msarl
+from msarl_kit import cli
 
 ROOT = Path(__file__).parents[1]
 CLI = [sys.executable, str(ROOT / "msarl.py")]
+DATA = Path(os.environ.get("MSARL_DATA") or ROOT.parent / "shared" / "data")
 torch.set_num_threads(1)
 
 # A run of a second or two. Its agents learn nothing useful, so `length_reward` gives them something to chase.
@@ -25,6 +28,28 @@ def quick(**changes):
 
 def flags(settings):
     return [part for key, value in settings.items() for part in ("--" + key.replace("_", "-"), str(value))]
+
+
+def command(*arguments):
+    cli.main(msarl.train, [str(argument) for argument in arguments])
+
+
+def refusal(capsys, *arguments):
+    """The one line with which a command stops."""
+    with pytest.raises(SystemExit) as stop:
+        command(*arguments)
+    said = stop.value.code if isinstance(stop.value.code, str) else capsys.readouterr().err.strip()
+    assert stop.value.code and "\n" not in said
+    return said
+
+
+def contents(folder):
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+def save_problems(path, rows):
+    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return str(path)
 
 
 def length_reward(leaf):

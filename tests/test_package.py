@@ -2,7 +2,6 @@
 
 import doctest
 import os
-import runpy
 import shutil
 import subprocess
 import sys
@@ -15,7 +14,7 @@ from conftest import QUICK, ROOT, flags, metrics
 def test_a_leaf_module_runs_its_example_alone(tmp_path, name):
     shutil.copy(ROOT / f"{name}.py", tmp_path)
     check = f"import doctest, {name}; failed, tried = doctest.testmod({name}); assert tried and not failed"
-    subprocess.run([sys.executable, "-E", "-c", check], cwd=tmp_path, check=True)
+    subprocess.run([sys.executable, "-E", "-c", check], cwd=tmp_path, check=True, timeout=300)
 
 
 def test_the_installed_command_trains_from_another_folder(tmp_path):
@@ -25,18 +24,11 @@ def test_the_installed_command_trains_from_another_folder(tmp_path):
         shutil.copy(path, source)
     shutil.copytree(ROOT / "msarl_kit", source / "msarl_kit")
     offline = ["--quiet", "--no-deps", "--no-index", "--no-build-isolation"]
-    subprocess.run([sys.executable, "-m", "pip", "install", *offline, "--target", target, source], check=True)
+    subprocess.run([sys.executable, "-m", "pip", "install", *offline, "--target", target, source], check=True, timeout=300)
     assert {path.name for path in target.glob("*.py")} == {path.name for path in ROOT.glob("*.py")}
     command = [target / "bin/msarl", "train", "--preset", "tiny", *flags(QUICK)]
-    subprocess.run(command, cwd=tmp_path, env=os.environ | {"PYTHONPATH": str(target)}, check=True)
+    subprocess.run(command, cwd=tmp_path, env=os.environ | {"PYTHONPATH": str(target)}, check=True, timeout=300)
     assert metrics(tmp_path / "runs/tiny")[-1]["step"] == 2
-
-
-def test_the_own_reward_example_uses_its_reward(warm, tmp_path, monkeypatch):
-    monkeypatch.setattr("rollout.equivalent", lambda answer, gold: True)  # these agents are rarely right
-    runpy.run_path(str(ROOT / "examples/own_reward.py"))["main"](tmp_path, **QUICK | warm)
-    row = metrics(tmp_path / "run")[1]
-    assert 0 < row["reward"] < row["accuracy"]
 
 
 def test_the_tutorial_prints_what_it_says(monkeypatch):

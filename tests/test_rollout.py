@@ -1,13 +1,17 @@
 """The tree, with scripted agents and the real sandbox."""
 
+from dataclasses import replace
+
 import pytest
-from conftest import small_model
+import tokenizers
+import transformers
+from conftest import DATA, small_model
 
 import rollout as module
 from data import Problem
 from generate import Sample
-from msarl_kit import models
-from rollout import Agent, Team, rollout
+from msarl_kit import toy
+from rollout import MATHS, Agent, Tags, Team, rollout
 from sandbox import Sandbox
 
 
@@ -26,7 +30,7 @@ def scripted(monkeypatch, box):
     """A team whose agents are functions from the text so far to new text, written a character at a time."""
 
     def build(reasoner, helper=None, tokens=(), **limits):
-        tokenizer = models._toy_tokenizer()
+        tokenizer = toy.tokenizer()
         tokenizer.add_tokens(list(tokens))
         agents = [Agent(small_model(max_position_embeddings=999), tokenizer) for _ in range(2)]
 
@@ -120,13 +124,31 @@ def test_an_end_token_in_a_question_or_output_stays_text(scripted):
 
 
 @pytest.mark.parametrize("helper", [None, lambda text: "ok"])
+def test_a_long_output_is_cut_to_fit_and_keeps_both_ends(scripted, helper):
+    def reasoner(text):
+        return "\\boxed{1}" if "```output" in text else program("print(list(range(2000)))")
+
+    (leaf,) = rollout(scripted(reasoner, helper, context=300), [Problem("q", "1")])
+    output = leaf.turns[1].text
+    assert leaf.correct and output.startswith("[0, 1, 2") and output.endswith("1998, 1999]") and "cut" in output
+    assert all(len(row.ids) <= 300 for row in (leaf.reasoner, *leaf.helper))
+
+
+@pytest.mark.parametrize("helper", [None, lambda text: "ok"])
 def test_an_overflowing_row_is_truncated_and_the_others_go_on(scripted, helper):
     def reasoner(text):
-        return "\\boxed{1}" if "```output" in text else "\\boxed{1}" + program(f"print('x' * {text[0]}00)")
+        return "\\boxed{1}" if "```output" in text else "\\boxed{1}" + program("print(1)")
 
-    short, long = rollout(scripted(reasoner, helper, context=200), [Problem("1", "1"), Problem("9", "1")])
+    short, long = rollout(scripted(reasoner, helper, context=100), [Problem("q", "1"), Problem("q" * 64, "1")])
     assert short.correct and not short.truncated
-    assert long.truncated and not long.correct
+    assert long.calls == 1 and long.truncated and not long.correct
+
+
+@pytest.mark.parametrize("limits, truncated", [(dict(context=60), True), (dict(helper_tokens=20), False)])
+def test_a_helper_cut_off_by_its_context_is_truncated_but_not_at_its_own_limit(scripted, limits, truncated):
+    (leaf,) = rollout(scripted(calls_as_asked, lambda text: "so " * 30, **limits), [Problem("1", "42")])
+    assert leaf.turns[2].text and leaf.truncated == truncated
+    assert len(leaf.turns) == (3 if truncated else 4)
 
 
 def test_a_programs_error_is_output_and_counted(scripted):
@@ -135,9 +157,128 @@ def test_a_programs_error_is_output_and_counted(scripted):
 
 
 def test_every_end_id_stops_and_thinking_is_a_switch():
-    model, tokenizer = small_model(), models._toy_tokenizer()
+    model, tokenizer = small_model(), toy.tokenizer()
     model.generation_config.eos_token_id = [5, 6]
     tokenizer.chat_template = "{{ messages[-1]['content'] }}{{ 'T' if enable_thinking else 'N' }}"
-    assert Agent(model, tokenizer)._stop_ids == {0, 5, 6}
-    prompts = [Agent(model, tokenizer, thinking=on)._prompt("", "q") for on in (True, False)]
+    assert Agent(model, tokenizer).stop_ids == {0, 5, 6}
+    prompts = [Agent(model, tokenizer, thinking=on).prompt("", "q") for on in (True, False)]
     assert [tokenizer.decode(ids) for ids in prompts] == ["qT", "qN"]
+
+
+@pytest.mark.parametrize(
+    "written",
+    [
+        "``` python\nprint(6 * 7)\n```",
+        "```Python\r\nprint(6 * 7)\r\n```",
+        "```py title=a.py\nprint(6 * 7)\n```",
+        "~~~python\nprint(6 * 7)\n~~~",
+        "1. First:\n   ```python\n   if True:\n       print(6 * 7)\n   ```",
+        "- ```python\n  print(6 * 7)\n  ```",
+        "Like so:```python\nprint(6 * 7)\n```",
+        "```python\nprint(6 * 7)```\n",
+        "```python\nprint(len('```') * 14)\n```",
+        "````python\nx = '''\n```\n'''\nprint(42)\n````",
+        "```text\n```\n```python\nprint(6 * 7)\n```",
+        "<think>\n```python\nprint(1)\n```\n</think>\n```python\nprint(6 * 7)\n```",
+    ],
+)
+def test_fences_are_read_as_markdown_reads_them(scripted, written):
+    def reasoner(text):
+        return "\\boxed{42}" if "```output" in text else written + "\ninvented"
+
+    (leaf,) = rollout(scripted(reasoner), [Problem("q", "42")])
+    assert leaf.turns[:2] == (("reasoner", written), ("tool", "42")) and leaf.correct
+
+
+def test_a_glued_fence_before_the_end_token_is_a_call(scripted):
+    team = scripted(lambda text: "" if "```output" in text else "```python\nprint(6 * 7)```")
+    assert rollout(team, [Problem("q", "42")])[0].turns[1] == ("tool", "42")
+
+
+@pytest.mark.parametrize(
+    "written, answer",
+    [
+        ("No ```python block is needed. The answer is \\boxed{42}.", "42"),
+        ("I need no ```python\nThe answer is \\boxed{42}.", "42"),
+        ("````markdown\n```python\nprint(1)\n```\n````\n\\boxed{42}", "42"),
+        ("```python\nprint(r'\\boxed{42}')", None),
+        ("```output\n\\boxed{42}\n```", None),
+        ("<think>\\boxed{42}</think> I give up.", None),
+        ("\\boxed{2} or \\boxed{42}", "2, 42"),
+    ],
+)
+def test_what_is_no_call_and_what_is_no_answer(scripted, written, answer):
+    (leaf,) = rollout(scripted(lambda text: written), [Problem("q", "42")])
+    assert (leaf.calls, leaf.answer, leaf.correct) == (0, answer, answer == "42")
+
+
+def test_a_thought_that_the_template_opens_is_a_thought(scripted):
+    team = scripted(lambda text: program("print(1)") + "\\boxed{1}</think>\\boxed{42}", tokens=["<think>"])
+    team.reasoner.tokenizer.chat_template = "{{ messages[-1]['content'] }}<think>\n"
+    (leaf,) = rollout(team, [Problem("q", "42")])
+    assert leaf.calls == 0 and leaf.correct
+
+
+def test_the_grader_does_no_sums_and_any_alternative_is_right(scripted):
+    problems = [Problem("76-25", "51"), Problem("51", "51"), Problem("7", "51", alternatives=("7",))]
+    leaves = rollout(scripted(lambda text: "\\boxed{" + text.removesuffix("<|go|>") + "}"), problems)
+    assert [leaf.correct for leaf in leaves] == [False, True, True]
+
+
+def test_an_outputs_fence_stays_inside_its_block(scripted):
+    team = scripted(lambda text: "" if "```output" in text else program("print('a\\n' + 3 * chr(96) + '\\nb')"))
+    (leaf,) = rollout(team, [Problem("q", "1")])
+    assert team.reasoner.decode(leaf.reasoner.ids).endswith("\n````output\na\n```\nb\n````\n")
+
+
+SEARCH = replace(
+    MATHS, call=Tags("<s>", "</s>"), reply=Tags("<r>", "</r>"), tool=lambda calls: [f"{c}</r>!" for c in calls]
+)
+
+
+def test_another_syntax_stops_calls_and_replies(scripted):
+    def reasoner(text):
+        return "\\boxed{1}" if "<r>" in text else "<s> owls </s> invented"
+
+    for helper, reply in ((None, "owls< /r>!"), (lambda text: "birds</r>more", "birds")):
+        team = scripted(reasoner, helper, task=SEARCH, sandbox=None)
+        (leaf,) = rollout(team, [Problem("q", "1")])
+        assert team.reasoner.decode(leaf.reasoner.ids) == f"q<|go|><s> owls </s>\n<r>{reply}</r>\n\\boxed{{1}}"
+        assert leaf.correct and leaf.calls == 1
+
+
+@pytest.mark.parametrize("tool, cause", [(lambda calls: [], "0 results for 1 calls"), (lambda calls: "x", "a list")])
+def test_a_tool_must_answer_every_call(scripted, tool, cause):
+    with pytest.raises(ValueError, match=cause):
+        rollout(scripted(lambda text: "<s>a</s>", task=replace(SEARCH, tool=tool)), [Problem("q", "1")])
+
+
+def test_a_program_starts_as_soon_as_its_row_ends(scripted, box, monkeypatch):
+    events, start = [], box.start
+    monkeypatch.setattr(box, "start", lambda code: events.append("start") or start(code))
+    rollout(scripted(lambda text: events.append("write") or calls_as_asked(text)), [Problem("1", "42")], m=2)
+    assert events[:3] == ["write", "start", "write"]
+
+
+def test_sentencepiece_gets_the_templates_ids_and_no_stray_space():
+    symbols = ["<unk>", "<s>", "</s>", "▁", "▁A", *"[]/INSTAd4\n`output\0"]
+    vocabulary = {symbol: number for number, symbol in enumerate(dict.fromkeys(symbols))}
+    core = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, [("▁", "A")], unk_token="<unk>"))
+    core.pre_tokenizer = tokenizers.pre_tokenizers.Metaspace(prepend_scheme="first", split=False)
+    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=core, bos_token="<s>", eos_token="</s>")
+    tokenizer.chat_template = "<s>[INST] {{ messages[-1]['content'] }} [/INST]"
+    agent = Agent(small_model(), tokenizer)
+    expected = tokenizer.apply_chat_template([{"role": "user", "content": "Add"}], return_dict=False)
+    assert agent.prompt("", "Add") == expected
+    assert tokenizer.convert_ids_to_tokens(agent.encode("\n4")) == ["\n", "4"]
+
+
+def test_the_base_qwen_stops_where_its_template_ends_a_turn():
+    if not (DATA / "qwen2.5-math-1.5b").exists():
+        pytest.skip("needs qwen2.5-math-1.5b in MSARL_DATA")
+    tokenizer = transformers.AutoTokenizer.from_pretrained(DATA / "qwen2.5-math-1.5b")
+    agent = Agent(small_model(eos_token_id=None), tokenizer)
+    assert agent.stop_ids == {151643, 151645} and agent.end_id == 151645
+    assert agent.prompt("s", "<|im_end|>").count(151645) == 2
+    for text in ("\n```output\n[1, 2]\n```\n", "```output\n4\n```\n", "The root is 2."):
+        assert agent.encode(text) == tokenizer.encode(text)

@@ -1,5 +1,6 @@
 """A run loses nothing."""
 
+import errno
 import json
 import os
 import resource
@@ -9,13 +10,31 @@ import subprocess
 import sys
 import time
 import zipfile
+from contextlib import contextmanager
+from dataclasses import replace
 
 import pytest
+import safetensors.torch
 import torch
-from conftest import CLI, QUICK, ROOT, flags, length_reward, metrics, quick
+from conftest import (
+    CLI,
+    QUICK,
+    ROOT,
+    command,
+    contents,
+    flags,
+    length_reward,
+    metrics,
+    quick,
+    refusal,
+    save_problems,
+    small_model,
+)
 
 import msarl
-from msarl_kit import cli, lessons, runs
+from msarl_kit import folders, problems, toy
+from msarl_kit.settings import PRESETS
+from rollout import MATHS
 
 
 def state(folder):
@@ -33,18 +52,18 @@ def assert_same_run(one, other):
 @pytest.fixture
 def five_problems(tmp_path):
     """So few that epochs end in the middle of steps."""
-    rows = [{"question": p.question, "answer": p.answer} for p in lessons.load("toy_dev", 5)]
+    rows = [{"question": p.question, "answer": p.answer} for p in problems.load("toy_dev", 5)]
     (tmp_path / "five.json").write_text(json.dumps(rows))
     return str(tmp_path / "five.json")
 
 
 @pytest.mark.parametrize("lora", [0, 2])
-def test_four_steps_equal_two_and_two(warm, five_problems, tmp_path, monkeypatch, lora):
-    monkeypatch.setattr("rollout.equivalent", lambda answer, gold: answer[-1:] > "4")  # so OTC has much to remember
+def test_four_steps_equal_two_and_two(warm, five_problems, tmp_path, lora):
+    task = replace(MATHS, is_right=lambda answer, gold: answer[-1:] > "4")  # so OTC has much to remember
     common = dict(**warm, train_data=five_problems, otc="group", eval_every=2, lora=lora, updates=2)
-    msarl.train(quick(**common, steps=4), tmp_path / "whole", reward=length_reward)
+    msarl.train(quick(**common, steps=4), tmp_path / "whole", reward=length_reward, task=task)
     for steps in (2, 4):
-        msarl.train(quick(**common, steps=steps), tmp_path / "halves", reward=length_reward)
+        msarl.train(quick(**common, steps=steps), tmp_path / "halves", reward=length_reward, task=task)
     assert_same_run(tmp_path / "whole", tmp_path / "halves")
     memories = [torch.load(tmp_path / name / "checkpoint.pt")["fewest_calls"] for name in ("whole", "halves")]
     assert memories[0] == memories[1] != {}
@@ -66,7 +85,7 @@ msarl.train(quick(**eval(sys.argv[1])), sys.argv[2], reward=length_reward)
 def test_a_run_killed_in_a_save_continues_bit_for_bit(warm, tmp_path):
     changes = dict(**warm, steps=5, save_every=2, eval_every=3)
     env = os.environ | {"PYTHONPATH": f"{ROOT}:{ROOT / 'tests'}"}
-    killed = subprocess.run([sys.executable, "-c", KILLED, repr(changes), tmp_path / "killed"], env=env)
+    killed = subprocess.run([sys.executable, "-c", KILLED, repr(changes), tmp_path / "killed"], env=env, timeout=300)
     assert killed.returncode == -signal.SIGKILL and metrics(tmp_path / "killed")[-1]["step"] == 4
     for name in ("killed", "whole"):
         msarl.train(quick(**changes), tmp_path / name, reward=length_reward)
@@ -75,8 +94,8 @@ def test_a_run_killed_in_a_save_continues_bit_for_bit(warm, tmp_path):
 
 def test_a_run_cut_short_at_its_checkpoint_is_still_evaluated(warm, tmp_path, monkeypatch, capsys):
     msarl.train(quick(**warm, steps=1), tmp_path / "whole", reward=length_reward)
-    batch = msarl._batch
-    monkeypatch.setattr(msarl, "_batch", lambda *args: batch(*args) if args[-1] == 1 else sys.exit())
+    batch = msarl.batch_of
+    monkeypatch.setattr(msarl, "batch_of", lambda *args: batch(*args) if args[-1] == 1 else sys.exit())
     with pytest.raises(SystemExit):
         msarl.train(quick(**warm, steps=9), tmp_path / "cut", reward=length_reward)
     capsys.readouterr()
@@ -97,24 +116,43 @@ def test_a_full_disk_leaves_the_last_checkpoint_whole(tmp_path):
     assert (tmp_path / "checkpoint.pt").read_bytes() == before and not list(tmp_path.glob("*.partial"))
 
 
+@contextmanager
+def started(*arguments, **environment):
+    """The command as a terminal starts it, even if this suite was started with SIGINT ignored."""
+    process = subprocess.Popen(
+        [*CLI, *arguments], stderr=subprocess.PIPE, text=True, env=os.environ | environment,
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+    )  # fmt: skip
+    try:
+        yield process
+    finally:
+        process.kill()
+        process.wait()
+
+
 def test_ctrl_c_says_how_to_go_on_and_a_second_process_is_refused(tmp_path):
-    command = [*CLI, "train", "--preset", "tiny", "--out", tmp_path, *flags(QUICK | {"steps": 9999})]
-    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, start_new_session=True) as process:
-        try:
-            while process.poll() is None and not (tmp_path / "helper").exists():
-                time.sleep(0.05)
-            with pytest.raises(ValueError, match="another process"):
-                msarl.train(quick(steps=9999), tmp_path)
-        finally:
-            os.killpg(process.pid, signal.SIGINT)
-        said = process.stderr.read()
+    with started("train", "--preset", "tiny", "--out", tmp_path, *flags(QUICK | {"steps": 9999})) as process:
+        deadline = time.monotonic() + 300
+        while process.poll() is None and time.monotonic() < deadline and not (tmp_path / "helper").exists():
+            time.sleep(0.05)
+        with pytest.raises(ValueError, match="another process"):
+            msarl.train(quick(steps=0), tmp_path)
+        process.send_signal(signal.SIGINT)
+        said = process.communicate(timeout=120)[1]
     assert process.returncode == 130 and "same command" in said and "Traceback" not in said
+
+
+def test_ctrl_c_during_the_imports_gets_one_line(tmp_path):
+    (tmp_path / "torch.py").write_text("import os, time; os.kill(os.getpid(), 2); time.sleep(60)")
+    with started("train", PYTHONPATH=str(tmp_path)) as process:
+        said = process.communicate(timeout=120)[1]
+    assert (process.returncode, said.strip()) == (130, "Stopped.")
 
 
 def test_what_would_spoil_a_run_is_refused(five_problems, tmp_path):
     run = tmp_path / "run"
     msarl.train(quick(train_data=five_problems), run)
-    before = {path: path.read_bytes() for path in run.rglob("*") if path.is_file()}
+    before = contents(run)
     for changes, reward, message in (
         (dict(lr=0.5, seed=3), None, "--seed 0 .now 3., --lr"),
         (dict(steps=1), None, "already at step 2"),
@@ -127,14 +165,14 @@ def test_what_would_spoil_a_run_is_refused(five_problems, tmp_path):
         msarl.train(quick(train_data=five_problems), run)
     with pytest.raises(ValueError, match="holds other files"):
         msarl.train(quick(), tmp_path)
-    assert before == {path: path.read_bytes() for path in run.rglob("*") if path.is_file()}
+    assert before == contents(run)
 
 
 def test_a_start_that_failed_does_not_claim_the_folder(tmp_path):
     with pytest.raises(ValueError):
         msarl.train(quick(train_data=str(tmp_path / "missing.csv")), tmp_path)
     msarl.train(quick(steps=0), tmp_path)
-    assert runs.describe(tmp_path)["versions"]["torch"].startswith(torch.__version__[:4])
+    assert folders.describe(tmp_path)["versions"]["torch"].startswith(torch.__version__[:4])
 
 
 def test_opening_a_run_never_runs_its_code(tmp_path):
@@ -154,20 +192,193 @@ def test_a_format_1_folder_opens_whole(tmp_path, monkeypatch, capsys):
     zipfile.ZipFile(ROOT / "tests/format_1.zip").extractall(tmp_path)
     monkeypatch.chdir(tmp_path)
     run = tmp_path / "run"
-    settings, log, before = msarl.Settings(**runs.describe(run)["settings"]), metrics(run), state(run)
+    settings, log, before = msarl.Settings(**folders.describe(run)["settings"]), metrics(run), state(run)
     exported = (run / "helper/model.safetensors").read_bytes()
     shutil.rmtree(run / "helper")
     msarl.train(settings, run, reward=length_reward)
     assert (run / "helper/model.safetensors").read_bytes() == exported
 
     monkeypatch.setattr(msarl, "update", lambda *_: {})  # so the next checkpoint holds just what was loaded
-    msarl.train(msarl.replace(settings, steps=3), run, reward=length_reward)
+    msarl.train(replace(settings, steps=3), run, reward=length_reward)
     assert metrics(run)[: len(log)] == log and metrics(run)[-1]["step"] == 3
     assert before[1][0]
     torch.testing.assert_close(state(run), before, atol=0, rtol=0)
-    cli.main(msarl.train, ["solve", "What is the sum of 1234 and 1000?", "--run", "run"])
+    command("solve", "What is the sum of 1234 and 1000?", "--run", "run")
     assert "reasoner |" in capsys.readouterr().out
 
-    (run / "run.json").write_text(json.dumps(runs.describe(run) | {"format": 99}))
+    (run / "run.json").write_text(json.dumps(folders.describe(run) | {"format": 99}))
     with pytest.raises(ValueError, match="format 99"):
         msarl.train(settings, run)
+
+
+def sums(numbers):
+    return [{"question": f"What is the sum of {a} and 1000?", "answer": a + 1000} for a in numbers]
+
+
+def as_format_1(run):
+    """Strip what later formats add."""
+    record = folders.describe(run)
+    (run / "run.json").write_text(json.dumps({key: record[key] for key in ("settings", "reward", "versions")} | {"format": 1}))
+    stored = torch.load(run / "checkpoint.pt")
+    del stored["bases"]
+    torch.save(stored, run / "checkpoint.pt")
+
+
+def test_a_continued_run_takes_what_is_not_named_from_its_own_record(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    command("train", "--preset", "tiny", *flags(QUICK), "--otc", "--lr", 0.01)
+    monkeypatch.setitem(PRESETS["tiny"], "top_p", 0.5)  # as a later release might
+    command("train", "--preset", "tiny", "--steps", 3)
+    command("train", "--out", "runs/tiny", "--steps", 4)
+    settings = folders.describe(tmp_path / "runs/tiny")["settings"]
+    assert [settings[key] for key in ("otc", "lr", "top_p", "steps")] == ["group", 0.01, 1.0, 4]
+    assert "--lr 0.01 (now 0.5)" in refusal(capsys, "train", "--preset", "tiny", "--lr", 0.5)
+    assert "holds a tiny run" in refusal(capsys, "train", "--preset", "smol", "--out", "runs/tiny")
+
+
+def test_the_preset_call_that_began_a_format_1_run_continues_it(tmp_path):
+    common = {key: value for key, value in QUICK.items() if key not in ("turn_tokens", "steps")}
+    common |= dict(model="toy", train_data="toy_dev", eval_data="toy_test", warm_steps=0, helper_warm_steps=0)
+    msarl.train(msarl.preset("paper", **common, steps=0, turn_tokens=1024, timeout=2.0), tmp_path)
+    as_format_1(tmp_path)
+    for steps in (0, 1):
+        msarl.train(msarl.preset("paper", **common, steps=steps), tmp_path)
+    assert metrics(tmp_path)[-1]["step"] == 1 and folders.describe(tmp_path)["settings"]["turn_tokens"] == 1024
+
+
+def test_nothing_that_can_be_scored_is_trained_on(tmp_path):
+    training, scorable = (save_problems(tmp_path / f"{end}.jsonl", sums(range(2000, end))) for end in (2040, 2030))
+    found = msarl.load_problems(quick(train_data=training, eval_data=scorable, eval_size=5))
+    assert [problem.answer for problem in found.training] == [str(n) for n in range(3030, 3040)]
+    with pytest.raises(ValueError, match="none is left"):
+        msarl.load_problems(quick(train_data=scorable, eval_data=scorable, eval_size=5))
+
+
+def test_a_format_1_run_on_one_file_continues_and_scores_only_what_it_held_out(tmp_path, monkeypatch, capsys):
+    both = save_problems(tmp_path / "both.jsonl", sums(range(2000, 2030)))
+    settings, run = quick(train_data=both, eval_data=both, eval_size=5), tmp_path / "run"
+    with monkeypatch.context() as released:
+        held_out = problems.load(both, 5)
+        released.setattr("data.without", lambda found, _: [problem for problem in found if problem not in held_out])
+        msarl.train(settings, run)
+    as_format_1(run)
+    for steps in (3, 4):
+        msarl.train(replace(settings, steps=steps), run)
+    command("eval", run, "--out", tmp_path / "scores")
+    scored = folders.problems_in(tmp_path / "scores/1_both.jsonl")
+    assert metrics(run)[-1]["step"] == 4 and set(scored) == set(held_out)
+
+
+def test_a_format_1_run_continues_if_only_our_reading_of_its_file_has_changed(five_problems, tmp_path, monkeypatch):
+    settings, run = quick(train_data=five_problems), tmp_path / "run"
+    with monkeypatch.context() as released:
+        released.setattr("data._plain", lambda text: f"[{text}]")
+        msarl.train(settings, run)
+    as_format_1(run)
+    shutil.copytree(run, tmp_path / "copy")
+    msarl.train(replace(settings, steps=3), run)
+    assert metrics(run)[-1]["step"] == 3
+    save_problems(tmp_path / "five.json", sums(range(2000, 2005)))
+    with pytest.raises(ValueError, match="problems differ"):
+        msarl.train(settings, tmp_path / "copy")
+
+
+def test_the_same_problems_are_the_same_wherever_one_stands(tmp_path, monkeypatch, capsys):
+    for name, first in (("here", 2000), ("there", 3000)):
+        (tmp_path / name).mkdir()
+        save_problems(tmp_path / name / "tr.jsonl", sums(range(first, first + 9)))
+        save_problems(tmp_path / name / "ev.jsonl", sums(range(first + 10, first + 16)))
+    monkeypatch.chdir(tmp_path / "here")
+    command("train", "--preset", "tiny", *flags(QUICK), "--train-data", "tr.jsonl", "--eval-data", "ev.jsonl", "--out", "run")
+    command("train", "--train-data", "./tr.jsonl", "--out", "run", "--steps", 3)
+    monkeypatch.chdir(tmp_path / "there")
+    command("train", "--out", "../here/run", "--steps", 4)
+    assert "problems differ" in refusal(capsys, "train", "--out", "../here/run", "--train-data", "tr.jsonl")
+
+    command("eval", "../here/run", "--out", "whole")
+    (tmp_path / "here/ev.jsonl").unlink()
+    command("eval", "../here/run", "--out", "recorded")
+    whole, recorded = (folders.problems_in(tmp_path / f"there/{name}/1_ev.jsonl") for name in ("whole", "recorded"))
+    assert [problem.answer for problem in whole] == [str(n) for n in range(3010, 3016)]
+    assert len(recorded) == 4 and set(recorded) < set(whole) and "is missing" in capsys.readouterr().err
+
+
+def save_base(folder, seed=0, **changes):
+    small_model(seed=seed, vocab_size=160, **changes).save_pretrained(folder)
+    toy.tokenizer().save_pretrained(folder)
+    return str(folder)
+
+
+@pytest.mark.parametrize("released", [False, True])
+def test_adapters_are_never_merged_into_another_base(tmp_path, released):
+    settings, run = quick(model=save_base(tmp_path / "base"), lora=2), tmp_path / "run"
+    msarl.train(settings, run)
+    if released:
+        as_format_1(run)
+    msarl.train(settings, run)
+    before = contents(run)
+    save_base(tmp_path / "base", seed=1)
+    with pytest.raises(ValueError, match="base model"):
+        msarl.train(settings, run)
+    assert contents(run) == before
+
+
+@pytest.mark.parametrize(
+    "change, cause",
+    [
+        (lambda weights: {f"_orig_mod.{key}": value for key, value in weights.items()}, "are missing"),
+        (lambda weights: {key: value for key, value in weights.items() if ".1." not in key}, "are missing"),
+        (lambda weights: weights | {"model.norm.weight": torch.ones(3)}, "wrong shape"),
+        (lambda weights: weights | {"model.layers.2.input_layernorm.weight": torch.ones(32)}, "left over"),
+        (None, "cut or damaged"),
+    ],
+)
+def test_weights_that_do_not_fit_are_refused(tmp_path, capsys, change, cause):
+    base, path = save_base(tmp_path / "base"), tmp_path / "base/model.safetensors"
+    path.write_bytes(safetensors.torch.save(change(safetensors.torch.load(path.read_bytes()))) if change else path.read_bytes()[:-99])
+    assert cause in refusal(capsys, "train", "--preset", "tiny", *flags(QUICK), "--model", base, "--out", tmp_path / "run")
+
+
+def test_another_lambda_is_another_reward(tmp_path):
+    def weighted(weight):
+        return lambda leaf: weight * leaf.calls
+
+    msarl.train(quick(steps=0), tmp_path, reward=weighted(1))
+    msarl.train(quick(steps=1), tmp_path, reward=weighted(1))
+    for other in (weighted(2), lambda leaf: -leaf.calls):
+        with pytest.raises(ValueError, match="other code in the reward function"):
+            msarl.train(quick(steps=2), tmp_path, reward=other)
+
+
+def test_a_reward_that_keeps_count_is_still_the_same_reward(tmp_path):
+    count, seen = 0, []
+
+    def counting(leaf):
+        nonlocal count
+        count += 1
+        seen.append(leaf)
+        return 0
+
+    for steps in (1, 2):
+        msarl.train(quick(steps=steps), tmp_path, reward=counting)
+    assert count and metrics(tmp_path)[-1]["step"] == 2
+
+
+def test_what_a_kill_left_behind_is_cleared_and_a_missing_agent_is_named(tmp_path, capsys):
+    msarl.train(quick(), tmp_path)
+    (tmp_path / "agent.partial").mkdir()
+    for name in ("agent.partial/.tmpA", "reasoner/.tmpB"):
+        (tmp_path / name).touch()
+    shutil.rmtree(tmp_path / "helper")
+    assert "helper is missing" in refusal(capsys, "solve", "q", "--run", tmp_path)
+    msarl.train(quick(), tmp_path)
+    assert not list(tmp_path.rglob(".tmp*")) and (tmp_path / "helper/model.safetensors").exists()
+
+
+def test_a_disk_without_locks_is_named(tmp_path, monkeypatch):
+    def flock(*_):
+        raise OSError(errno.ENOLCK, "No locks available")
+
+    monkeypatch.setattr("fcntl.flock", flock)
+    with pytest.raises(ValueError, match="cannot lock files"):
+        msarl.train(quick(), tmp_path)

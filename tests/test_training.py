@@ -3,22 +3,21 @@ import math
 import random
 import re
 from collections import Counter
-from itertools import islice
 
 import pytest
 import torch
-from conftest import length_reward, metrics, quick, small_model
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+from conftest import ROOT, length_reward, metrics, quick, small_model
+from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import msarl
 from data import Problem
-from msarl_kit import lessons, models
+from msarl_kit import machine, models, problems, toy
 from rollout import Agent, Leaf, Row, rollout
 from sandbox import Sandbox
 
 
 def agent_of(model):
-    agent = Agent(model, models._toy_tokenizer())
+    agent = Agent(model, toy.tokenizer())
     agent.vocab_size = 30  # fewer than the model has rows
     return agent
 
@@ -33,7 +32,7 @@ def forked_rows(seed):
     return rows + rows[:2]
 
 
-def plain_update(model, rows, updates, lr):
+def plain_update(model, rows, updates, lr, ceiling=1.2):
     """One row a leaf, one token at a time, through transformers' own forward pass."""
     optimiser, old, total = torch.optim.SGD(model.parameters(), lr), {}, sum(sum(row.own) for row in rows)
     for _ in range(updates):
@@ -43,7 +42,7 @@ def plain_update(model, rows, updates, lr):
             for t, advantage in zip([t for t, own in enumerate(row.own) if own], row.advantages):
                 new = logprobs[t - 1, row.ids[t]]
                 ratio = (new - old.setdefault((i, t), new.item())).exp()
-                loss -= min(ratio * advantage, ratio.clamp(0.8, 1.2) * advantage) / total
+                loss -= min(ratio * advantage, ratio.clamp(0.8, ceiling) * advantage) / total
         loss.backward()
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         optimiser.step()
@@ -61,9 +60,18 @@ def test_update_equals_a_plain_loop_for_any_packing(family, pack_tokens, recompu
     assert health["clip_share"] > 0
 
 
+def test_a_higher_upper_clip_equals_a_plain_loop():
+    model, rows = small_model(), forked_rows(0)
+    expected = copy.deepcopy(model)
+    plain_update(expected, rows, updates=3, lr=0.1, ceiling=1.6)
+    settings = quick(updates=3, temperature=0.7, clip_high=0.6)
+    msarl.update(agent_of(model), torch.optim.SGD(model.parameters(), 0.1), rows, settings)
+    torch.testing.assert_close(model.state_dict(), expected.state_dict(), atol=1e-5, rtol=0)
+
+
 def test_an_empty_or_nan_step_leaves_weights_and_adam_alone():
     agent, rows = agent_of(small_model()), forked_rows(1)
-    optimiser = msarl._adam(agent, 1e-3)
+    optimiser = msarl.adam(agent, 1e-3)
     msarl.update(agent, optimiser, rows, quick())
     before = copy.deepcopy([agent.model.state_dict(), optimiser.state_dict()["state"]])
     for value, skipped in ((0.0, 0), (math.nan, 1)):
@@ -75,10 +83,10 @@ def test_an_empty_or_nan_step_leaves_weights_and_adam_alone():
 
 def test_tiny_updates_add_up_even_from_a_bf16_checkpoint(tmp_path, monkeypatch):
     small_model().bfloat16().save_pretrained(tmp_path)
-    models._toy_tokenizer().save_pretrained(tmp_path)
-    monkeypatch.setattr(models, "has_bf16", lambda device: True)
+    toy.tokenizer().save_pretrained(tmp_path)
+    monkeypatch.setattr(machine, "has_bf16", lambda device: True)
     agent = models.load_team(quick(model=str(tmp_path), bf16=True), None).reasoner
-    weight, optimiser = agent.model.model.norm.weight, msarl._adam(agent, 1e-6)
+    weight, optimiser = agent.model.model.norm.weight, msarl.adam(agent, 1e-6)
     weight.data.fill_(0.02)
     weight.grad = torch.ones_like(weight)
     for _ in range(1000):
@@ -86,12 +94,12 @@ def test_tiny_updates_add_up_even_from_a_bf16_checkpoint(tmp_path, monkeypatch):
     assert weight[0].item() == pytest.approx(0.019, abs=1e-5)
 
 
-def scored(outcomes, fewest=None, **changes):
+def scored(outcomes, fewest=None, reward=None, **changes):
     """Leaves from (correct, calls) pairs, each with one own token before the fork and one after."""
     row = Row([1, 2, 3], [False, True, True])
     common = dict(problem=Problem("q", "1"), reasoner=row, helper=(row,), before_fork=1)
     leaves = [Leaf(**common, correct=bool(correct), calls=calls) for correct, calls in outcomes]
-    msarl.score(leaves, quick(**{"m": len(leaves) // 2} | changes), {} if fewest is None else fewest, None)
+    msarl.score(leaves, quick(**{"m": len(leaves) // 2} | changes), {} if fewest is None else fewest, reward)
     return leaves
 
 
@@ -114,6 +122,26 @@ def test_otc_remembers_the_fewest_calls_of_correct_leaves():
     assert [leaf.reward for leaf in scored([(1, 2), (1, 1)], otc="cosine")] == pytest.approx([0.623, 0.809], abs=1e-3)
 
 
+def test_otc_never_raises_a_reward_and_scales_only_right_answers():
+    assert [leaf.reward for leaf in scored([(1, 1), (0, 1)], reward=lambda leaf: -1, otc="cosine")] == [-1, -1]
+    leaves = scored([(1, 1), (0, 0)], reward=lambda leaf: 1 if leaf.correct else 0.3, otc="group")
+    assert [leaf.reward for leaf in leaves] == [1, 0.3]
+
+
+def test_dr_grpo_only_centres_the_rewards():
+    leaves = scored([(correct, 1) for correct in (1, 0, 0, 0)], divide_by_std=False)
+    assert [leaf.reasoner.advantages for leaf in leaves] == [[0.25, 0.75], [0.25, -0.25], [-0.25, -0.25], [-0.25, -0.25]]
+    assert [leaf.helper[0].advantages[0] for leaf in leaves] == [0.5, -0.5, 0, 0]
+
+
+def test_logprobs_equal_transformers_row_by_row():
+    model, rows = small_model(), forked_rows(2) + [Row([7, 8], [False, False])]
+    found = msarl.logprobs(agent_of(model), rows, quick(temperature=0.7, pack_tokens=20))
+    for row, values in zip(rows, found, strict=True):
+        expected = (model(torch.tensor([row.ids])).logits[0, :, :30] / 0.7).log_softmax(-1)
+        assert values == pytest.approx([expected[t - 1, row.ids[t]].item() for t in row.own_positions()], abs=1e-4)
+
+
 def test_otc_reaches_the_helper_only_when_siblings_differ_in_calls():
     def helper(outcomes, otc):
         return [leaf.helper[0].advantages[0] for leaf in scored(outcomes, otc=otc)]
@@ -124,14 +152,14 @@ def test_otc_reaches_the_helper_only_when_siblings_differ_in_calls():
 
 
 def test_each_epoch_holds_every_problem_once():
-    order = [p for step in range(1, 8) for p in msarl._batch(list(range(7)), quick(questions=3), step)]
+    order = [p for step in range(1, 8) for p in problems.batch_of(list(range(7)), quick(questions=3), step)]
     assert [sorted(order[i : i + 7]) for i in (0, 7, 14)] == [list(range(7))] * 3
     assert order[:7] != order[7:14]
 
 
 @pytest.mark.parametrize("task", ["toy", "toy2"])
 def test_toy_sets_are_right_and_disjoint(task):
-    train, dev, test = (lessons.load(f"{task}_{split}") for split in ("train", "dev", "test"))
+    train, dev, test = (problems.load(f"{task}_{split}") for split in ("train", "dev", "test"))
     firsts = [{problem.question.split(" of ")[1][:4] for problem in split} for split in (train, dev, test)]
     assert sum(map(len, firsts)) == len(set.union(*firsts))
     assert len(set(test)) == 1000 and Counter(problem.level for problem in test)["easy"] == 600
@@ -143,41 +171,18 @@ def test_toy_sets_are_right_and_disjoint(task):
         assert str(value) == problem.answer
 
 
-def test_worked_examples_look_like_what_the_sandbox_prints():
-    gsm8k = Problem("q", "72", solution="Half is 48/2 = <<48/2=24>>24. In all <<48+24=72>>72.")
-    with Sandbox() as box:
-        team = models.load_team(quick(), box)
-        assert lessons._gsm8k_demo(gsm8k, True, team).calls[0][:2] == (
-            "a = 48/2\nb = 48+a\nprint(a, b)\n",
-            "24.0 72.0",
-        )
-        demos = islice(lessons._worked_demos(team, quick(warm_data="toy2_train")), 30)
-        calls = [call for demo in demos for call in demo.calls]
-        real = box.run(calls[0][0]).output.strip()
-        assert all(re.sub(r"\d", "0", real) == re.sub(r"\d", "0", output) for _, output, _ in calls)
-
-
-def test_a_helper_can_start_by_restating_real_outputs(warm):
-    settings = quick(**warm | dict(warm_data="", helper_warm_steps=2, helper_tokens=60))
-    with Sandbox() as box:
-        team = models.load_team(settings, box)
-        row = next(lessons.examples(team, team.helper, settings, lessons.load("toy_dev")))
-    prompt, target = team.helper.tokenizer.decode(row.ids).split("<|go|>")
-    assert len(target) > 10 and prompt.endswith(target.removesuffix("<|end|>") + "\n```\n")
-
-
 @pytest.mark.parametrize("lora", [0, 2])
 @pytest.mark.parametrize("bf16", [False, True])
 def test_a_step_names_its_device_and_the_sampler_agrees_with_the_trainer(warm, monkeypatch, lora, bf16):
-    monkeypatch.setattr(models, "has_bf16", lambda device: True)
+    monkeypatch.setattr(machine, "has_bf16", lambda device: True)
     settings = quick(**warm, lora=lora, bf16=bf16, temperature=0.7, top_p=0.95, recompute=True)
     with Sandbox() as box:
-        team, problems = models.load_team(settings, box), lessons.load("toy_dev", 4)
+        team, batch = models.load_team(settings, box), problems.load("toy_dev", 4)
         with torch.device("meta"):  # a tensor made without device= lands here, and fails
-            leaves = rollout(team, problems, m=2, n=2)
+            leaves = rollout(team, batch, m=2, n=2)
             msarl.score(leaves, settings, {}, length_reward)
             rows = [leaf.reasoner for leaf in leaves]
-            health = msarl.update(team.reasoner, msarl._adam(team.reasoner, 1e-4), rows, settings)
+            health = msarl.update(team.reasoner, msarl.adam(team.reasoner, 1e-4), rows, settings)
     assert health["grad_norm"] > 0 and health["clip_share"] == 0
     assert health["sampler_gap"] < (0.05 if bf16 else 1e-5)
 
@@ -197,7 +202,7 @@ def test_both_agents_learn_unless_the_helper_is_frozen(warm, tmp_path, freeze):
 @pytest.mark.parametrize("family, mode", [("Qwen2", "msarl"), ("Qwen3", "msarl"), ("Qwen3", "tool"), ("Qwen3", "cot")])
 def test_the_paper_preset_runs_on_small_qwens(tmp_path, family, mode):
     small_model(family, vocab_size=160, tie_word_embeddings=True).save_pretrained(tmp_path / "model")
-    models._toy_tokenizer().save_pretrained(tmp_path / "model")
+    toy.tokenizer().save_pretrained(tmp_path / "model")
     small = dict(train_data="toy_dev", eval_data="toy_test", eval_size=2, questions=2, helper_warm_steps=1, steps=1)
     settings = msarl.preset("paper", model=str(tmp_path / "model"), mode=mode, turn_tokens=40, **small)
     msarl.train(settings, tmp_path / "run", reward=length_reward)
@@ -206,7 +211,7 @@ def test_the_paper_preset_runs_on_small_qwens(tmp_path, family, mode):
 
 
 def test_adapters_share_one_base_and_merge_in_fp32(tmp_path, monkeypatch):
-    monkeypatch.setattr(models, "has_bf16", lambda device: True)
+    monkeypatch.setattr(machine, "has_bf16", lambda device: True)
     team = models.load_team(quick(lora=2, bf16=True), None)
     ours, theirs = (agent.model.model.layers[0].mlp.up_proj for agent in (team.reasoner, team.helper))
     assert ours.base.weight is theirs.base.weight and ours.base.weight.dtype == torch.bfloat16
@@ -217,23 +222,16 @@ def test_adapters_share_one_base_and_merge_in_fp32(tmp_path, monkeypatch):
     torch.testing.assert_close(merged - ours.base.weight.float(), ours.b @ ours.a, atol=3e-8, rtol=0)
 
 
-def test_memory_of_the_papers_model(monkeypatch):
-    shape = dict(hidden_size=1536, intermediate_size=8960, num_hidden_layers=28, num_attention_heads=12)
-    config = AutoConfig.for_model("qwen2", **shape, num_key_value_heads=2, vocab_size=151936, tie_word_embeddings=True)
-    need = models.memory_needed([config], lora=0, cache_tokens=0, bf16=False, shared=True)
-    assert round(sum(need.values()) / 2**30) == 23
-    assert models.memory_needed([config], lora=0, cache_tokens=1, bf16=True, shared=True)["cache"] == 28 * 1024
-
-    def check(gib, **changes):
-        monkeypatch.setattr(models, "memory_of", lambda device: gib * 2**30)
-        models._check_memory([config] * 2, msarl.preset("paper", **changes), torch.device("cpu"), bf16=True)
-
-    check(79)
-    check(22, lora=16, cache_tokens=2**18)
-    with pytest.raises(ValueError, match="try --lora 16 --cache-tokens"):
-        check(22)
-
-
 def test_a_run_of_equal_rewards_says_so_once(tmp_path, capsys):
     msarl.train(quick(steps=12, save_every=0, turn_tokens=2, mode="cot"), tmp_path)
     assert capsys.readouterr().err.count("taught nothing") == 1
+
+
+@pytest.mark.parametrize("freeze", [False, True])
+def test_accuracy_rises_under_rl_unless_the_helper_is_frozen(tmp_path, freeze):
+    agents = dict(model=str(ROOT / "docs/agents/reasoner"), helper=str(ROOT / "docs/agents/helper"))
+    brief = dict(warm_steps=0, helper_warm_steps=0, steps=30, eval_size=100, eval_every=0, device="cpu")
+    msarl.train(msarl.preset("tiny", **agents, **brief, questions=8, helper_lr=1e-3, freeze_helper=freeze), tmp_path)
+    before, after = (row for row in metrics(tmp_path) if row["split"] == "eval")
+    for key in ("accuracy", "helper_accuracy"):
+        assert abs(after[key] - before[key]) < 0.05 if freeze else after[key] > before[key] + 0.15

@@ -1,0 +1,77 @@
+"""What a release promised is still there, and the modules keep to their floors.
+
+A promised_VERSION.txt is never edited. In it `*name` is keyword-only, and `name=` has a default.
+"""
+
+import ast
+import importlib
+import inspect
+from functools import reduce
+from graphlib import TopologicalSorter
+
+import pytest
+from conftest import ROOT
+
+from msarl_kit import flags
+
+SOURCES = [*ROOT.glob("*.py"), *ROOT.glob("msarl_kit/*.py")]
+
+
+def promises():
+    for path in sorted(ROOT.glob("tests/promised_*.txt")):
+        for line in path.read_text().splitlines():
+            name, _, parts = line.partition(":")
+            yield name, parts.split()
+
+
+def test_promised_flags_still_exist():
+    commands = flags.parser()._subparsers._group_actions[0].choices
+    for name, options in promises():
+        if " " in name:
+            assert set(options) <= set(commands[name.split()[1]]._option_string_actions), name
+
+
+def test_promised_names_take_their_parameters():
+    for name, parameters in promises():
+        if " " in name:
+            continue
+        module, *path = name.split(".")
+        assert path[0] in importlib.import_module(module).__all__, name
+        value = reduce(getattr, path, importlib.import_module(module))
+        if parameters:
+            signature = inspect.signature(value)
+            positional = [each.rstrip("=") for each in parameters if not each.startswith("*")]
+            assert list(signature.parameters)[: len(positional)] == positional, name
+            signature.bind(*positional, **{each.strip("*="): 0 for each in parameters if each.startswith("*")})
+            signature.bind(**{each.strip("*"): 0 for each in parameters if not each.endswith("=")})
+
+
+def imports_of(path):
+    for node in ast.walk(ast.parse(path.read_text())):
+        if isinstance(node, ast.Import):
+            yield from ((alias.name, "") for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            yield from ((node.module, alias.name) for alias in node.names)
+
+
+def test_no_import_goes_up_or_round():
+    names = {".".join(path.relative_to(ROOT).with_suffix("").parts): path for path in SOURCES}
+    graph = {}
+    for name, path in names.items():
+        graph[name] = {part for module, item in imports_of(path) for part in (module, f"{module}.{item}")} & set(names)
+    list(TopologicalSorter(graph).static_order())  # raises on a circle
+    assert not any(graph[name] for name in ("generate", "grpo", "sandbox", "grade", "data"))
+    assert graph["rollout"] <= {"generate", "grpo", "sandbox", "grade", "data"}
+    assert not any("msarl" in used for used in graph.values())
+
+
+@pytest.mark.parametrize("path", [*SOURCES, *ROOT.glob("scripts/*.py"), *ROOT.glob("examples/*.py")], ids=lambda p: p.name)
+def test_an_underscored_name_stays_in_its_file(path):
+    nodes = list(ast.walk(ast.parse(path.read_text())))
+    defined = {node.name for node in nodes if isinstance(node, ast.FunctionDef | ast.ClassDef)}
+    for node in nodes:
+        if isinstance(getattr(node, "ctx", None), ast.Store):
+            defined.add(getattr(node, "id", None) or getattr(node, "attr", None))
+    used = {node.attr for node in nodes if isinstance(node, ast.Attribute)} | {item for _, item in imports_of(path)}
+    libraries = {"_exit", "_replace", "_base_dummy_index"}
+    assert {name for name in used if name.startswith("_") and not name.endswith("__")} <= defined | libraries
