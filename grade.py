@@ -259,8 +259,8 @@ _NOT_A_UNIT = re.compile(
     | mod(ulo)? | twice | thrice | (doubl|tripl)ed? | halved | reciprocal
     | times\W+(?!a\b|per|each|every)\w+
     | ^\w{3,}ed(?!\W+\w+s\b)  # 5 squared, but neither 5 shaded squares nor 5 cm squared
-    | to | through | than | more | less | fewer | least | most | below | above | under  # ranges
-    | up(wards?)? | onwards?
+    | to | through | than | least | most | below | above | under  # ranges
+    | (more|less|fewer)\W*$ | up(wards?)? | onwards?
     | not? | never | nor | but  # second thoughts
     | if | is | unless | except | maybe | perhaps | possibly | wrong | incorrect
     )\b""",

@@ -94,6 +94,7 @@ C == \text{(C) } -\frac12
 18 == 18\text{ dollars per square foot per year}
 18 == 18\text{ times a week}
 18 == 18\text{ shaded paths}
+18 == 18\text{ more apples}
 18 == 18\text{ cm squared} == 18\text{ cm}^2
 30 == 30^\circ\text{C} == 30°C == 30 \text{ degrees Celsius} == 30^\circ
 """
@@ -155,6 +156,7 @@ x \ne 2 != x \ne 3 != x = 2 != y \ne 2
 5 != 5\text{ times two} != 5\text{ to ten} != 5\text{ doubled} != 5\text{ times itself}
 5 != 5\text{ out of twenty} != 5\text{ and a half} != 5\text{ squared} != 5\text{ sixteenths}
 5 != 5\text{ apples, maybe six} != 5\text{ cm divided by three} != 5\text{ and up}
+5 != 5\text{ or more apples} != 5\text{ more than that} != 5\text{ less}
 \text{(A) }0 != \text{(C) }0 != B != 1
 B != (A) 12 != (B) \text{ or } (C) != (B) 1, (C) 2 != (B)(C) != \text{(B) is wrong}
 (B) 12 != (B) 13
@@ -356,7 +358,13 @@ def test_joined_boxes_are_a_list_and_not_a_second_try() -> None:
 
 def test_respelt_rationals_agree_with_fraction() -> None:
     rng = random.Random(0)
-    forms = ["%d/%d", r"\frac{%d}{%d}", r"$\dfrac{%d}{%d}$", r"x = %d \div %d", r"\left(%d\right) \cdot %d^{-1}"]
+    forms = [
+        "%d/%d",
+        r"\frac{%d}{%d}",
+        r"$\dfrac{%d}{%d}$",
+        r"x = %d \div %d",
+        r"\left(%d\right) \cdot %d^{-1}",
+    ]
     for _ in range(500):
         top, bottom, factor = (rng.randint(1, 10 ** rng.randint(1, 30)) for _ in range(3))
         other = top * factor + rng.choice([-1, 0, 0, 1]), bottom * factor
@@ -366,9 +374,19 @@ def test_respelt_rationals_agree_with_fraction() -> None:
 
 def test_expanded_expressions_agree_with_sympy() -> None:
     rng = random.Random(1)
-    leaves = [*sympy.symbols("x y n"), sympy.sqrt(2), sympy.sqrt(3), sympy.cbrt(5), sympy.pi, sympy.I]
+    leaves = [
+        *sympy.symbols("x y n"),
+        sympy.sqrt(2),
+        sympy.sqrt(3),
+        sympy.cbrt(5),
+        sympy.pi,
+        sympy.I,
+    ]
     for _ in range(80):
-        first, second = (rng.choice(leaves) * rng.randint(1, 9) - sympy.Rational(rng.randint(1, 9), 7) for _ in "ab")
+        first, second = (
+            rng.choice(leaves) * rng.randint(1, 9) - sympy.Rational(rng.randint(1, 9), 7)
+            for _ in "ab"
+        )
         value = first ** rng.randint(1, 3) * second
         changed = value + rng.choice(leaves) / 10 ** rng.randint(0, 40)
         assert equivalent(sympy.latex(value), sympy.latex(value.expand())), value
@@ -393,7 +411,14 @@ def test_counting_letters_meet_every_small_remainder(letter: str) -> None:
 
 def test_no_string_raises() -> None:
     rng = random.Random(3)
-    pieces = [*(EQUAL + UNEQUAL).split(), *"{}()[]^_,|!\\&=<%±0x\0\ud800٣½", r"\frac", r"\sqrt", r"\binom", r"\log"]
+    pieces = [
+        *(EQUAL + UNEQUAL).split(),
+        *"{}()[]^_,|!\\&=<%±0x\0\ud800٣½",
+        r"\frac",
+        r"\sqrt",
+        r"\binom",
+        r"\log",
+    ]
     for _ in range(2000):
         a, b = ("".join(rng.choices(pieces, k=rng.randint(1, 5))) for _ in "ab")
         assert equivalent(a, b) == equivalent(b, a), (a, b)
@@ -414,7 +439,9 @@ def test_no_answer_is_slow(answer: str) -> None:
 def test_threads_give_the_same_verdicts() -> None:
     cases = [(rf"\sqrt{{{n * n}}}\cot(\pi/4)", str(n + n % 2)) for n in range(1, 100)]
     with ThreadPoolExecutor(4) as pool:
-        assert list(pool.map(lambda case: equivalent(*case), cases)) == [n % 2 == 0 for n in range(1, 100)]
+        assert list(pool.map(lambda case: equivalent(*case), cases)) == [
+            n % 2 == 0 for n in range(1, 100)
+        ]
 
 
 def test_works_copied_alone(tmp_path: Path) -> None:
