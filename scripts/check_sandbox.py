@@ -2,8 +2,9 @@
 
     python scripts/check_sandbox.py programs.jsonl [agreement] [speed] [soak]
 
-The file holds one JSON object a line, with the program under "code". With no part named, all three run.
-`agreement` and `speed` also run the programs with NO sandbox, as the reference: use only a file that you trust.
+The file holds one JSON object a line, with the program under "code"; docs/sandbox.md says where
+to get one. With no part named, all three run. `agreement` and `speed` also run the programs with
+NO sandbox, as the reference: use only a file that you trust.
 """
 
 import argparse
@@ -27,7 +28,8 @@ from statistics import median
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 from sandbox import Result, Sandbox
 
-REFERENCE_SECONDS = 5  # longer than the sandbox's limit, so that a program cut short counts as a difference
+# Longer than the sandbox's limit, so that a program cut short counts as a difference.
+REFERENCE_SECONDS = 5
 PLAIN_ENV = {"PYTHONHASHSEED": "0", "OPENBLAS_NUM_THREADS": "1", "MPLBACKEND": "agg"}
 Outcome = tuple[str, str]  # "ok", "timeout" or the exception's name, and what was printed
 
@@ -74,7 +76,8 @@ def forked_python(source: str, folder: str) -> Outcome:
     ending.write_text("ok")
     if (pid := os.fork()) == 0:
         os.chdir(folder)
-        signal.alarm(REFERENCE_SECONDS)
+        signal.setitimer(signal.ITIMER_PROF, REFERENCE_SECONDS)  # CPU time, as in the sandbox
+        signal.alarm(20 * REFERENCE_SECONDS)
         with printed.open("w") as sys.stdout, open(os.devnull, "w") as sys.stderr:
             try:
                 exec(source, {"__name__": "__main__"})
@@ -82,7 +85,8 @@ def forked_python(source: str, folder: str) -> Outcome:
                 if not (isinstance(error, SystemExit) and not error.code):
                     ending.write_text(type(error).__name__)
         os._exit(0)
-    if os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]) == -signal.SIGALRM:
+    _, status = os.waitpid(pid, 0)
+    if os.waitstatus_to_exitcode(status) in (-signal.SIGPROF, -signal.SIGALRM):
         return "timeout", ""
     return tidy(ending.read_text(), printed.read_text())
 
