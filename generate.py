@@ -1,8 +1,11 @@
 """Sampling with a hand-written KV cache, over the weights of a Llama, Qwen2 or Qwen3 model.
 
-RL asks for many continuations of few prompts, so one idea runs through this file: compute no prefix
-twice. Sequences are packed into a prefix tree for the forward pass, and samples share a cache row
-until they differ.
+RL asks for many continuations of few prompts, and their lengths differ widely. So:
+
+- Compute no prefix twice. Prompts are read as a prefix tree, and samples share a cache row until
+  they differ.
+- Leave no row idle. `generate`, at the bottom, is one loop: advance every row by a token, and admit
+  waiting prompts to the rows that finished samples gave up.
 
 >>> from transformers import LlamaConfig, LlamaForCausalLM
 >>> config = LlamaConfig(vocab_size=50, hidden_size=64, intermediate_size=64, num_hidden_layers=1)
@@ -14,34 +17,33 @@ until they differ.
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache, partial
 from typing import Any
 
 import torch
-from torch import Tensor
-from torch.cuda import CUDAGraph
+from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
-from torch.nn.functional import scaled_dot_product_attention
+from torch.nn.functional import linear, pad, rms_norm, scaled_dot_product_attention
 from torch.utils.checkpoint import checkpoint
 
 __all__ = ["Sample", "generate"]
 
 _Model = Any  # a transformers causal language model
-_Attend = Callable[[int, Tensor, Tensor, Tensor], Tensor]  # (layer number, q, k, v) -> mixed values
-_BLOCK = 32  # attention widens in blocks, so that a decode step keeps its shapes for many tokens
-_side_stream = lru_cache()(torch.cuda.Stream)  # one for each GPU, to record graphs on
+# q [tokens, heads, head size] and kv [tokens, 2, KV heads, head size] -> the mixed values
+_Attend = Callable[[Tensor, Tensor], Tensor]
 
 
-# ---- The model: its own modules in our layer loop, so that attention is ours to define ----
+# ---- The model, in our own layer loop, so that attention is ours to define ----
 
 
 def check_supported(config: Any) -> None:
     """Raise ValueError for a model that this file would compute wrongly."""
-    if config.model_type not in ("llama", "qwen2", "qwen3"):
+    family = config.model_type
+    if family not in ("llama", "qwen2", "qwen3"):
         raise ValueError(
-            f"model type {config.model_type!r} is not supported: use a Llama, Qwen2 or Qwen3 model"
+            f"model type {family!r} is not supported: use a Llama, Qwen2 or Qwen3 model"
         )
     if "sliding_attention" in (getattr(config, "layer_types", None) or ()):
         raise ValueError(
@@ -52,28 +54,40 @@ def check_supported(config: Any) -> None:
 
 
 def _rope_table(model: _Model, length: int) -> Tensor:
-    """The cosines and sines of every position: [2, length, head size]."""
-    # Built afresh, because model.to(bfloat16) rounds the frequencies that the model's own copy holds.
+    """The cosines and signed sines of every position: [2, length, 1, head size]."""
+    # Built afresh, because model.to(bfloat16) rounds the frequencies in the model's own copy.
     with torch.device(model.device):
         rotary = type(model.model.rotary_emb)(model.config)
-        like = torch.zeros(1, dtype=torch.float32)
-        cos, sin = rotary(like, torch.arange(length)[None])
-        return torch.cat([cos, sin])
+        cos, sin = rotary(torch.zeros(1, dtype=torch.float32), torch.arange(length)[None])
+    sin[..., : sin.shape[-1] // 2] *= -1
+    return torch.cat([cos, sin])[:, :, None]
 
 
 def _rotate(x: Tensor, rope: Tensor) -> Tensor:
-    first, second = x.chunk(2, dim=-1)
-    return x * rope[0] + torch.cat([-second, first], dim=-1) * rope[1]
+    """The halves (a, b) of each head become (a cos - b sin, b cos + a sin)."""
+    swapped = x.roll(x.shape[-1] // 2, dims=-1)
+    return x * rope[0] + swapped * rope[1]
 
 
-def _attention(q: Tensor, k: Tensor, v: Tensor, visible: Tensor) -> Tensor:
-    """softmax(q k / sqrt(head size)) v, over the visible keys."""
-    # Any kernel but cuDNN's, which torch prefers on an H100. It is built anew for each shape, and ours keep changing.
+def _attention(q: Tensor, k: Tensor, v: Tensor, mask: Tensor) -> Tensor:
+    """softmax(q k / sqrt(head size)) v, over the keys that the mask leaves."""
+    # Any kernel but cuDNN's, which is built anew for each shape, while ours keep changing.
     with sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]):
-        return scaled_dot_product_attention(q, k, v, visible)
+        return scaled_dot_product_attention(q, k, v, mask)
 
 
-def _layer(layer: Any, x: Tensor, rope: Tensor, attend: Callable[..., Tensor]) -> Tensor:
+def _attention_by_products(q: Tensor, k: Tensor, v: Tensor, mask: Tensor) -> Tensor:
+    """The same. For a decode step's few queries, in bf16 on a CPU, this is the faster way."""
+    queries, keys = q.flatten(0, 1), k.flatten(0, 1).mT
+    rounded = queries @ keys
+    # bf16 is too coarse for large scores, so a second product finds what the rounding lost.
+    lost = torch.baddbmm(rounded, queries, keys, beta=-1)
+    scores = (rounded.float() + lost).unflatten(0, q.shape[:2]) / math.sqrt(q.shape[-1])
+    return (scores + mask).softmax(-1).to(v.dtype) @ v
+
+
+def _layer(layer: Any, x: Tensor, rope: Tensor, attend: _Attend) -> Tensor:
+    """One layer on x [tokens, hidden], through the model's own modules."""
     attention = layer.self_attn
     normed = layer.input_layernorm(x)
     heads = (len(x), -1, attention.head_dim)  # [tokens, heads, head size]
@@ -84,33 +98,79 @@ def _layer(layer: Any, x: Tensor, rope: Tensor, attend: Callable[..., Tensor]) -
         q, k = attention.q_norm(q), attention.k_norm(k)
     q = _rotate(q, rope).to(v.dtype)
     k = _rotate(k, rope).to(v.dtype)
-    mixed = attend(q, k, v).reshape(len(x), -1)
-    x = x + attention.o_proj(mixed)
+    mixed = attend(q, torch.stack([k, v], dim=1))
+    x = x + attention.o_proj(mixed.reshape(len(x), -1))
     return x + layer.mlp(layer.post_attention_layernorm(x))
 
 
-def _forward(
-    model: _Model, ids: Tensor, rope: Tensor, attend: _Attend, recompute: bool = False
-) -> Tensor:
-    """Ids [tokens] -> final hidden states [tokens, hidden]. Only `attend` knows which tokens belong together."""
-    x = model.model.embed_tokens(ids)
-    run = partial(checkpoint, _layer, use_reentrant=False) if recompute else _layer
-    for number, layer in enumerate(model.model.layers):
-        x = run(layer, x, rope[:, :, None], partial(attend, number))
-    return model.model.norm(x)
+# ---- The same layer in fewer operators, for sampling, where the weights stand still ----
 
 
-# ---- Many sequences as one prefix tree: used to read prompts here, and by the trainer to score rollouts ----
+def _is_readable(module: Any) -> bool:
+    """Is it a plain linear layer, or an adapter on one whose `merged()` gives the whole weight?"""
+    if hasattr(module, "base") and callable(getattr(module, "merged", None)):
+        module = module.base
+    return type(module) is nn.Linear  # a subclass may be quantised
+
+
+def _fuse(modules: list[Any], dtype: torch.dtype) -> Callable[[Tensor], Tensor]:
+    """Linear layers that read the same input, as one product with their outputs side by side."""
+    weights, biases = [], []
+    for module in modules:
+        base = getattr(module, "base", module)
+        with torch.autocast(base.weight.device.type, enabled=False):  # merge first, then round
+            weight = base.weight if module is base else module.merged()
+        weights.append(weight.to(dtype))
+        biases.append(weight.new_zeros(len(weight)) if base.bias is None else base.bias)
+    weight = torch.cat(weights) if len(weights) > 1 else weights[0]
+    bias = torch.cat(biases).to(dtype)
+    return partial(linear, weight=weight, bias=bias if bias.any() else None)
+
+
+def _norm(module: Any, x: Tensor) -> Tensor:
+    weight = module.weight.to(x.dtype)
+    return rms_norm(x, weight.shape, weight, module.variance_epsilon)
+
+
+def _fused_layer(layer: Any, dtype: torch.dtype) -> Callable[[Tensor, Tensor, _Attend], Tensor]:
+    """`_layer`, on a copy of its weights in `dtype`. Autocast then has nothing left to copy."""
+    attention, mlp = layer.self_attn, layer.mlp
+    qkv_modules = [attention.q_proj, attention.k_proj, attention.v_proj]
+    others = [attention.o_proj, mlp.gate_proj, mlp.up_proj, mlp.down_proj]
+    if not all(map(_is_readable, qkv_modules + others)):
+        return partial(_layer, layer)  # slower, but right for any module
+    qkv_proj = _fuse(qkv_modules, dtype)
+    o_proj = _fuse([attention.o_proj], dtype)
+    gate_up_proj = _fuse([mlp.gate_proj, mlp.up_proj], dtype)
+    down_proj = _fuse([mlp.down_proj], dtype)
+    heads, kv_heads = attention.config.num_attention_heads, attention.config.num_key_value_heads
+
+    def run(x: Tensor, rope: Tensor, attend: _Attend) -> Tensor:
+        qkv = qkv_proj(_norm(layer.input_layernorm, x)).view(len(x), -1, attention.head_dim)
+        q, k, _ = qkv.split([heads, kv_heads, kv_heads], dim=1)  # views, so they change in place
+        if hasattr(attention, "q_norm"):
+            q[:] = _norm(attention.q_norm, q)
+            k[:] = _norm(attention.k_norm, k)
+        qk = qkv[:, : heads + kv_heads]
+        qk[:] = _rotate(qk, rope)
+        mixed = attend(q, qkv[:, heads:].unflatten(1, (2, kv_heads)))
+        x = x + o_proj(mixed.reshape(len(x), -1))
+        gate, up = gate_up_proj(_norm(layer.post_attention_layernorm, x)).chunk(2, dim=-1)
+        return x + down_proj(mlp.act_fn(gate) * up)
+
+    return run
+
+
+# ---- Many sequences as one prefix tree: for prompts here, and for the trainer's rollouts ----
 
 
 @dataclass
 class Pack:
-    """[7, 8, 1] and [7, 8, 2] are stored as ids [7, 8, 1, 2], with the paths [0, 1, 2] and [0, 1, 3]."""
+    """[7, 8, 1] and [7, 8, 2] become the ids [7, 8, 1, 2], with paths [0, 1, 2] and [0, 1, 3]."""
 
     ids: list[int] = field(default_factory=list)
     positions: list[int] = field(default_factory=list)
-    # sequence number -> where its tokens are in `ids`
-    paths: dict[int, list[int]] = field(default_factory=dict)
+    paths: dict[int, list[int]] = field(default_factory=dict)  # sequence number -> places in `ids`
 
 
 def _shared_length(first: list[int], second: list[int]) -> int:
@@ -121,7 +181,7 @@ def _shared_length(first: list[int], second: list[int]) -> int:
 
 
 def make_packs(sequences: Sequence[list[int]], budget: int) -> list[Pack]:
-    """Split sequences into prefix trees of at most `budget` tokens. A longer sequence gets a tree to itself."""
+    """Split sequences into prefix trees of at most `budget` tokens. A longer one stands alone."""
     packs: list[Pack] = []
     previous: list[int] = []
     path: list[int] = []
@@ -141,130 +201,204 @@ def make_packs(sequences: Sequence[list[int]], budget: int) -> list[Pack]:
     return packs
 
 
-def read_pack(
-    model: _Model, pack: Pack, keep: Callable[..., None] | None = None, recompute: bool = False
-) -> Tensor:
-    """Hidden states [tokens, hidden] of a pack. `keep` is handed each layer's keys and values."""
-    # The tree is stored depth first, so token j is seen by one unbroken run: itself up to its last descendant.
+def _tree_attention(pack: Pack, device: torch.device) -> _Attend:
+    """Attention in which each token of the pack sees itself and its ancestors."""
+    # The tree is stored depth first, so a token is seen by one unbroken run of queries: from itself
+    # to its last descendant.
     ends = [0] * len(pack.ids)
     for path in pack.paths.values():
         for node in path:
             ends[node] = path[-1]
-    ids, positions, end = torch.tensor([pack.ids, pack.positions, ends], device=model.device)
-    order = torch.arange(len(ids), device=model.device)
-    visible = (order <= order[:, None]) & (order[:, None] <= end)  # [query, key]
+    end, order = torch.tensor(ends), torch.arange(len(ends))
 
-    def attend(layer: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        if keep:
-            keep(layer, k, v)
-        group = q.shape[1] // k.shape[1]
-        q = q.transpose(0, 1)[None]  # [1, heads, tokens, head size]
-        k = k.repeat_interleave(group, dim=1).transpose(0, 1)[None]
-        v = v.repeat_interleave(group, dim=1).transpose(0, 1)[None]
-        return _attention(q, k, v, visible)[0].transpose(0, 1)
+    # Most of [queries, keys] is hidden, so each block of queries takes only the keys that it sees.
+    # Smaller blocks would waste fewer scores, but launch more kernels.
+    size = min(max(math.ceil(len(ends) / 8), 128), 512)
+    blocks = []
+    for queries in order[:, None].split(size):  # [queries, 1]
+        keys = order[(order <= queries[-1]) & (queries[0] <= end)]
+        visible = (keys <= queries) & (queries <= end[keys])  # [queries, keys]
+        blocks.append((keys.to(device), visible.to(device)))
 
-    rope = _rope_table(model, max(pack.positions) + 1)
-    return _forward(model, ids, rope[:, positions], attend, recompute)
+    def attend(q: Tensor, kv: Tensor) -> Tensor:
+        q = q.unflatten(1, (kv.shape[2], -1))  # [tokens, KV heads, heads that share one, head size]
+        mixed = []
+        for block, (keys, visible) in zip(q.split(size), blocks):
+            # No key is picked twice, so the backward pass has no sum whose order could vary.
+            seen = kv.index_select(0, keys).permute(1, 2, 0, 3)  # [2, KV heads, keys, head size]
+            k, v = (x[:, None].expand(-1, q.shape[2], -1, -1) for x in seen)
+            mixed.append(_attention(block.movedim(0, 2), k, v, visible).movedim(2, 0))
+        return torch.cat(mixed)
+
+    return attend
+
+
+def read_pack(model: _Model, pack: Pack, recompute: bool = False) -> Tensor:
+    """Hidden states [tokens, hidden] of a pack. `recompute` trades memory for a second pass."""
+    ids, positions = torch.tensor([pack.ids, pack.positions], device=model.device)
+    rope = _rope_table(model, max(pack.positions) + 1)[:, positions]
+    attend = _tree_attention(pack, model.device)
+    run = partial(checkpoint, _layer, use_reentrant=False) if recompute else _layer
+    x = model.model.embed_tokens(ids)
+    for layer in model.model.layers:
+        x = run(layer, x, rope, attend)
+    return model.model.norm(x)
+
+
+# ---- CUDA graphs: a GPU runs kernels faster than Python launches them, so record and replay ----
+
+_GRAPH_DEVICES = ["cuda"]
+_side_stream = lru_cache()(torch.cuda.Stream)  # one for each GPU, to record on
+
+
+def _record(step: Callable[[], Tensor], device: torch.device) -> Callable[[], Tensor]:
+    """A function that runs the kernels of `step` again, on the same memory, with no Python."""
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph, stream=_side_stream(device)):
+        output = step()
+
+    def replay() -> Tensor:
+        graph.replay()
+        return output
+
+    return replay
 
 
 # ---- The KV cache ----
 
 
-def _round_up(count: int) -> int:
-    return math.ceil(count / _BLOCK) * _BLOCK
+def _round_up(count: int, multiple: int) -> int:
+    return math.ceil(count / multiple) * multiple
 
 
 class _Cache:
-    """Keys and values, allocated once. Every row starts at column 0 and has its own length: none is padded."""
+    """Keys and values, allocated once. The rows in use come first, and each has its own length."""
 
-    def __init__(self, model: _Model, rows: int, length: int) -> None:
-        config, kind = model.config, model.device.type
-        dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else model.dtype
-        head_size = model.model.layers[0].self_attn.head_dim
-        shape = (rows, config.num_key_value_heads, length + _BLOCK, head_size)
-        # [layer, keys or values, row, KV head, position, head size]
-        self.kv = torch.empty(config.num_hidden_layers, 2, *shape, dtype=dtype, device=model.device)
-        self.model = model
+    def __init__(self, model: _Model, tokens: int, rows: int, length: int) -> None:
+        """At most `rows` rows of `length` tokens: as many as `tokens` allows, and at least one."""
+        self.model, self.device = model, model.device
+        self.dtype = model.dtype
+        if torch.is_autocast_enabled(self.device.type):
+            self.dtype = torch.get_autocast_dtype(self.device.type)
+        self.layers = [_fused_layer(layer, self.dtype) for layer in model.model.layers]
         self.rope = _rope_table(model, length)
-        self.width = 0  # the columns in use; past them lies uninitialised memory
-        self.recorded = (0, 0)  # the rows and the width of the CUDA graph in hand
 
-    def _tensor(self, values: Sequence[Any]) -> Tensor:
-        return torch.tensor(values, device=self.kv.device)
+        self.max_width = _round_up(length, 32)
+        self.capacity = max(1, min(rows, tokens // self.max_width))
+        head_size = model.model.layers[0].self_attn.head_dim
+        shape = (self.capacity, model.config.num_key_value_heads, self.max_width, head_size)
+        # [layer, keys or values, row, KV head, position, head size]
+        self.kv = torch.empty(len(self.layers), 2, *shape, dtype=self.dtype, device=self.device)
+        self.memory = self.kv.flatten(2)
+        self.lengths: list[int] = []  # of the rows in use
 
-    def widen(self, rows: int, length: int) -> None:
-        if length > self.width:
-            old = self.width
-            self.width = _round_up(length)
-            self.kv[:, :, :rows, :, old : self.width] = 0  # a mask does not hide a stray NaN
+        self.uses_graphs = self.device.type in _GRAPH_DEVICES
+        self.graphs: dict[tuple[int, int], tuple[Tensor, Callable[[], Tensor]]] = {}
+
+    def _fit(self, length: int) -> None:
+        """Lay the rows out just wide enough for `length`, because attention reads every column."""
+        # Each new width costs a copy, and on a GPU a graph too, so widths come in steps.
+        width = min(_round_up(length, 256 if self.uses_graphs else 32), self.max_width)
+        old, rows = self.kv, len(self.lengths)
+        layers, _, capacity, heads, old_width, head_size = old.shape
+        if width != old_width:
+            memory = self.memory[..., : capacity * heads * width * head_size]
+            self.kv = memory.view(layers, 2, capacity, heads, width, head_size)
+            for before, after in zip(old[:, :, :rows], self.kv[:, :, :rows]):
+                after[:] = pad(before, (0, 0, 0, width - old_width))  # adds zeros, or crops
+
+    def _forward(self, ids: Tensor, positions: Tensor, attend: Callable[..., Tensor]) -> Tensor:
+        """Ids [tokens] -> hidden states [tokens, hidden]. `attend` also gets the layer's cache."""
+        rope = self.rope[:, positions]
+        x = self.model.model.embed_tokens(ids)
+        for layer, cached in zip(self.layers, self.kv):
+            x = layer(x, rope, partial(attend, cached))
+        return self.model.model.norm(x)
 
     def prefill(self, prompts: list[list[int]], pack_tokens: int) -> Tensor:
-        """Put prompt i in row i. Returns the hidden state of each prompt's last token: [rows, hidden]."""
-        self.width = 0  # an earlier wave may have used fewer rows
-        self.widen(len(prompts), max(map(len, prompts)))
-        last = {}
+        """Add a row for each prompt. Returns each one's last hidden state: [prompts, hidden]."""
+        first = len(self.lengths)
+        lengths = self.lengths + [len(prompt) for prompt in prompts]
+        self._fit(max(lengths))
+        self.lengths = lengths
+        self.kv[:, :, first : len(lengths)] = 0  # a mask does not hide a stray NaN
+        last: dict[int, Tensor] = {}
         for pack in make_packs(prompts, pack_tokens):
-            places = []
-            for row, path in pack.paths.items():
-                places += [(row, column, node) for column, node in enumerate(path)]
-            rows, columns, nodes = self._tensor(places).T
-            hidden = read_pack(self.model, pack, keep=partial(self._store, rows, columns, nodes))
-            for row, path in pack.paths.items():
-                last[row] = hidden[path[-1]].clone()
-        return torch.stack([last[row] for row in range(len(prompts))])
+            last.update(zip(pack.paths, self._read(pack, first)))
+        return torch.stack([last[number] for number in range(len(prompts))])
 
-    def _store(
-        self, rows: Tensor, columns: Tensor, nodes: Tensor, layer: int, k: Tensor, v: Tensor
-    ) -> None:
-        self.kv[layer, 0, rows, :, columns] = k[nodes]
-        self.kv[layer, 1, rows, :, columns] = v[nodes]
+    def _read(self, pack: Pack, first: int) -> Tensor:
+        """Store sequence i of the pack in row first + i. Returns each one's last hidden state."""
+        places: list[tuple[int, int]] = []
+        for number, path in pack.paths.items():
+            places += [(first + number, node) for node in path]
+        rows, nodes = torch.tensor(places, device=self.device).T
+        ids, positions = torch.tensor([pack.ids, pack.positions], device=self.device)
+        columns = positions[nodes]
+        attend_in_tree = _tree_attention(pack, self.device)
 
-    def branch(self, branches: list[tuple[int, int]]) -> list[tuple[int, int]]:
-        """Give each (row, next token) a row among the first len(branches), with few copies. Returns them by row."""
-        stay = {row: (row, token) for row, token in branches if row < len(branches)}
-        movers = iter([branch for branch in branches if stay.get(branch[0]) != branch])
-        seated, parents, children = [], [], []
-        for row in range(len(branches)):
-            if row in stay:
-                seated.append(stay[row])
+        def attend(cached: Tensor, q: Tensor, kv: Tensor) -> Tensor:
+            cached[:, rows, :, columns] = kv.index_select(0, nodes)
+            return attend_in_tree(q, kv)
+
+        hidden = self._forward(ids, positions, attend)
+        return hidden[[path[-1] for path in pack.paths.values()]]
+
+    def branch(self, parents: list[int]) -> list[int]:
+        """Replace the rows by a copy of each of `parents`. Returns the branch in each row."""
+        # To copy little, a row's first branch stays where it is, and the others fill the gaps.
+        seated: dict[int, int] = {}
+        movers = []
+        for branch, parent in enumerate(parents):
+            if parent < len(parents) and parent not in seated:
+                seated[parent] = branch
             else:
-                parent, token = next(movers)
-                seated.append((parent, token))
-                parents.append(parent)
-                children.append(row)
-        if parents:
-            source, target = self._tensor([parents, children])
-            for layer in self.kv[..., : self.width, :]:
-                layer[:, target] = layer[:, source]
-        return seated
+                movers.append(branch)
+        gaps = [row for row in range(len(parents)) if row not in seated]
+        for row, branch in zip(gaps, movers):
+            self.kv[:, :, row] = self.kv[:, :, parents[branch]]  # a gap is nobody's parent
+            seated[row] = branch
+        order = [seated[row] for row in range(len(parents))]
+        self.lengths = [self.lengths[parents[branch]] for branch in order]
+        return order
 
-    def decode(self, tokens: Tensor, positions: Tensor) -> Tensor:
-        """Append one token to each of the first rows. Returns their hidden states: [rows, hidden]."""
-        rows = torch.arange(len(tokens), device=tokens.device)
-        visible = torch.arange(self.width, device=tokens.device) <= positions[:, None, None, None]
+    def decode(self, tokens: list[int]) -> Tensor:
+        """Append a token to each row. Returns their hidden states: [rows, hidden]."""
+        self._fit(max(self.lengths) + 1)
+        inputs = torch.tensor([tokens, self.lengths], device=self.device)
+        self.lengths = [length + 1 for length in self.lengths]
+        return self._replay(inputs) if self.uses_graphs else self._step(inputs)
 
-        def attend(layer: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-            keys, values = self.kv[layer, :, : len(rows), :, : self.width]
-            keys[rows, :, positions] = k
-            values[rows, :, positions] = v
-            # The query heads that share a KV head pose as several queries of it, so K and V are never copied.
-            return _attention(q.unflatten(1, (k.shape[1], -1)), keys, values, visible)
+    def _step(self, inputs: Tensor) -> Tensor:
+        """The tensor work of `decode`. A graph records it, so it reads nothing back to the host."""
+        tokens, positions = inputs
+        rows = torch.arange(len(tokens), device=self.device)
+        columns = torch.arange(self.kv.shape[4], device=self.device)
+        unseen = columns > positions[:, None, None, None]  # [rows, 1, 1, width]
+        mask = torch.zeros_like(unseen, dtype=self.dtype).masked_fill(unseen, -math.inf)
+        by_products = self.device.type == "cpu" and self.dtype == torch.bfloat16
+        attention = _attention_by_products if by_products else _attention
 
-        return _forward(self.model, tokens, self.rope[:, positions], attend)
+        def attend(cached: Tensor, q: Tensor, kv: Tensor) -> Tensor:
+            cached[:, rows, :, positions] = kv
+            k, v = cached[:, : len(rows)]
+            # Heads that share a KV head pose as several queries of it, so k and v stay in place.
+            return attention(q.unflatten(1, (k.shape[1], -1)), k, v, mask)
 
-    def replay(self, tokens: Tensor, positions: Tensor) -> Tensor:
-        """`decode` for a GPU, which runs kernels faster than Python can launch them: record them once, then replay."""
-        # A graph has fixed shapes, so rows too come in blocks. The spare ones write to cache rows that nobody holds.
-        rows = min(_round_up(len(tokens)), self.kv.shape[2])
-        if self.recorded != (rows, self.width):
-            self.recorded = (rows, self.width)
-            self.inputs = tokens.new_zeros(2, rows)
-            self.graph = CUDAGraph()
-            with torch.cuda.graph(self.graph, stream=_side_stream(tokens.device)):
-                self.hidden = self.decode(*self.inputs)
-        self.inputs[:, : len(tokens)] = torch.stack([tokens, positions])
-        self.graph.replay()
-        return self.hidden[: len(tokens)]
+        return self._forward(tokens, positions, attend)
+
+    def _replay(self, inputs: Tensor) -> Tensor:
+        """`_step`, by a graph. Its shapes are fixed, so rows come in 32, 64, 128 and so on."""
+        live = inputs.shape[1]
+        rows = min(max(32, 2 ** math.ceil(math.log2(live))), self.capacity)
+        shape = (rows, self.kv.shape[4])
+        if shape not in self.graphs:
+            buffer = pad(inputs, (0, rows - live))
+            self.graphs[shape] = buffer, _record(partial(self._step, buffer), self.device)
+        buffer, replay = self.graphs[shape]
+        # Spare rows write nonsense past the rows in use. `prefill` and `branch` overwrite it all.
+        buffer[:, :live] = inputs
+        return replay()[:live]
 
 
 # ---- Sampling ----
@@ -273,34 +407,79 @@ class _Cache:
 @dataclass
 class Sample:
     ids: list[int] = field(default_factory=list)  # the new tokens, with the one that stopped it
-    # at the temperature (1 if greedy), before top-p
+    # At the temperature (1 if greedy), and before top-p.
     logprobs: list[float] = field(default_factory=list)
     stopped: bool = False  # False: it ran out of tokens
 
 
+@dataclass
+class _Job:
+    number: int  # its place among the prompts
+    prompt: list[int]
+    room: int  # the most tokens that it may add
+    sample: Sample = field(default_factory=Sample)
+
+
+_Row = list[_Job]  # the jobs that are equal so far, and so share a row of the cache
+
+
+def _admit(waiting: list[_Job], rows: list[_Row], capacity: int) -> list[_Row]:
+    """Take the next batch off `waiting`, which is sorted by prompt, if there is room for one."""
+    free = capacity - sum(map(len, rows))  # every job may come to need a row of its own
+    if free >= len(waiting):
+        count = len(waiting)
+    elif free >= min(16, capacity / 2):
+        # End the batch where neighbours share the least, so that siblings are read together.
+        cuts = range(free, free // 2, -1)
+        count = min(cuts, key=lambda i: _shared_length(waiting[i - 1].prompt, waiting[i].prompt))
+    else:
+        return []
+    equal = defaultdict(list)
+    for job in waiting[:count]:
+        equal[tuple(job.prompt)].append(job)
+    del waiting[:count]
+    return list(equal.values())
+
+
 def _draw(probs: Tensor, top_p: float) -> Tensor:
-    """One token [rows, 1] from the nucleus of each row of probs [rows, vocabulary], without sorting."""
+    """One token [rows, 1] from the nucleus of each row of probs [rows, vocabulary], unsorted."""
     cumulative = probs.cumsum(-1)
     point = (1 - torch.rand(len(probs), 1, device=probs.device)) * cumulative[:, -1:]
     tokens = torch.searchsorted(cumulative, point)
     if top_p < 1:
-        # A token is outside the nucleus if likelier ones already add up to top_p. Then draw again among those.
-        likelier = probs * (probs > probs.gather(1, tokens))
+        # A token is outside the nucleus if likelier ones add up to top_p. Then draw among those.
+        likelier = torch.gt(probs, probs.gather(1, tokens), out=cumulative).mul_(probs)
         outside = (likelier.sum(-1) >= top_p).nonzero()[:, 0]
         if len(outside):
             tokens[outside] = _draw(likelier[outside], top_p)
     return tokens
 
 
-def _choose(
-    logits: Tensor, rows: list[int], temperature: float, top_p: float
-) -> Iterator[tuple[int, float]]:
-    """A token and its log-prob for each entry of `rows`. Entries that name the same row draw independently."""
-    probs = (logits.float() / (temperature or 1)).softmax(-1)
-    probs = probs[torch.tensor(rows, device=logits.device)]
+def _extend(rows: list[_Row], logits: Tensor, temperature: float, top_p: float) -> None:
+    """Add a token to every sample, from logits [rows, vocabulary]. Each draws independently."""
+    jobs, places = [], []
+    for place, row in enumerate(rows):
+        jobs += row
+        places += [place] * len(row)
+    logits = logits.index_select(0, torch.tensor(places, device=logits.device))
+    probs = logits.float().div_(temperature or 1).softmax(-1)
     tokens = _draw(probs, top_p) if temperature else probs.argmax(-1, keepdim=True)
     logprobs = probs.gather(1, tokens).log()
-    return zip(tokens[:, 0].tolist(), logprobs[:, 0].tolist())
+    for job, token, logprob in zip(jobs, tokens[:, 0].tolist(), logprobs[:, 0].tolist()):
+        job.sample.ids.append(token)
+        job.sample.logprobs.append(logprob)
+
+
+def _regroup(rows: list[_Row], cache: _Cache, ends: Callable[[_Job], bool]) -> list[_Row]:
+    """Drop the jobs that have ended, and fork each row whose jobs drew different tokens."""
+    branches = defaultdict(list)
+    for parent, row in enumerate(rows):
+        for job in row:
+            if not ends(job):
+                branches[parent, job.sample.ids[-1]].append(job)
+    order = cache.branch([parent for parent, _ in branches])
+    forked = list(branches.values())
+    return [forked[branch] for branch in order]
 
 
 @torch.no_grad()
@@ -312,14 +491,12 @@ def generate(
     temperature: float = 1.0,  # 0 is greedy
     top_p: float = 1.0,
     stop_ids: Collection[int] = (),  # none by default, not even the model's end token
-    # to stop on text: lambda ids: "END" in tokenizer.decode(ids)
-    stop: Callable[[list[int]], bool] | None = None,
-    # len(tokenizer), for a model that has more output rows than real tokens
-    vocab_size: int | None = None,
-    # of a prompt and its sample together; by default the model's own limit
-    max_length: int | None = None,
-    cache_tokens: int = 2**16,  # prompts go in waves, each with a cache of about this many tokens
+    stop: Callable[[list[int]], bool] | None = None,  # lambda ids: "END" in tokenizer.decode(ids)
+    vocab_size: int | None = None,  # len(tokenizer), if the model has more outputs than real tokens
+    max_length: int | None = None,  # of a prompt and its sample together; by default the model's
+    cache_tokens: int = 2**16,  # the cache's size (one row, if that is more); other prompts wait
     pack_tokens: int = 512,  # prompts are read this many tokens at a time
+    finished: Callable[[int, Sample], None] | None = None,  # told (index, sample) as each one ends
 ) -> list[Sample]:
     """One sample for each prompt, drawn with torch's global random generator."""
     check_supported(model.config)
@@ -327,43 +504,35 @@ def generate(
         raise ValueError(
             "generate needs temperature >= 0, 0 < top_p <= 1 and at least one token in every prompt"
         )
-    samples = [Sample() for _ in prompts]
-    max_length = max_length or model.config.max_position_embeddings
-    room = [min(max_new_tokens, max_length - len(prompt)) for prompt in prompts]
-    todo = [i for i in range(len(prompts)) if room[i] > 0]
-    length = max((len(prompts[i]) + room[i] for i in todo), default=1)
-    size = max(1, cache_tokens // (length + _BLOCK))
-    cache = _Cache(model, min(size, len(todo)), length)
-    decode = cache.replay if model.device.type == "cuda" else cache.decode
 
-    for start in range(0, len(todo), size):
-        equal = defaultdict(list)
-        for i in todo[start : start + size]:
-            equal[tuple(prompts[i])].append(i)
-        # groups[r]: the samples that are equal so far, and share cache row r
-        groups = list(equal.values())
-        hidden = cache.prefill([list(prompt) for prompt in equal], pack_tokens)
-        while True:
-            live = []
-            for row, group in enumerate(groups):
-                live += [(row, i) for i in group]
-            logits = model.lm_head(hidden)[:, :vocab_size]
-            chosen = _choose(logits, [row for row, _ in live], temperature, top_p)
-            branches = defaultdict(list)
-            for (row, i), (token, logprob) in zip(live, chosen):
-                sample = samples[i]
-                sample.ids.append(token)
-                sample.logprobs.append(logprob)
-                sample.stopped = token in stop_ids or bool(stop and stop(sample.ids))
-                # A finished sample gives up its row.
-                if not sample.stopped and len(sample.ids) < room[i]:
-                    branches[row, token].append(i)
-            if not branches:
-                break
-            seated = cache.branch(list(branches))
-            groups = [branches[branch] for branch in seated]
-            positions = [len(prompts[i]) + len(samples[i].ids) - 1 for i, *_ in groups]
-            cache.widen(len(groups), max(positions) + 1)
-            tokens = [token for _, token in seated]
-            hidden = decode(*torch.tensor([tokens, positions], device=model.device))
-    return samples
+    def ends(job: _Job) -> bool:
+        ids = job.sample.ids
+        if ids:
+            job.sample.stopped = ids[-1] in stop_ids or bool(stop and stop(ids))
+        ended = job.sample.stopped or len(ids) >= job.room
+        if ended and finished:
+            finished(job.number, job.sample)
+        return ended
+
+    max_length = max_length or model.config.max_position_embeddings
+    jobs = []
+    for number, prompt in enumerate(prompts):
+        jobs.append(_Job(number, list(prompt), room=min(max_new_tokens, max_length - len(prompt))))
+    waiting = [job for job in jobs if not ends(job)]
+    waiting.sort(key=lambda job: job.prompt)  # so that those with a common prefix are neighbours
+    length = max((len(job.prompt) + job.room for job in waiting), default=1)
+    cache = _Cache(model, cache_tokens, len(waiting), length)
+    head = _fuse([model.lm_head], cache.dtype) if _is_readable(model.lm_head) else model.lm_head
+
+    rows: list[_Row] = []
+    while rows or waiting:
+        hidden = []
+        if rows:
+            hidden.append(cache.decode([row[0].sample.ids[-1] for row in rows]))
+        if admitted := _admit(waiting, rows, cache.capacity):
+            hidden.append(cache.prefill([row[0].prompt for row in admitted], pack_tokens))
+            rows += admitted
+        logits = head(torch.cat(hidden))[:, :vocab_size]  # [rows, vocabulary]
+        _extend(rows, logits, temperature, top_p)
+        rows = _regroup(rows, cache, ends)
+    return [job.sample for job in jobs]

@@ -1,13 +1,17 @@
+import copy
 import math
 import random
+import weakref
 from collections import Counter
 
 import pytest
 import torch
 from conftest import small_model
+from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import generate as module
-from generate import _Cache, _draw, make_packs, read_pack, generate
+from generate import _Cache, _draw, generate, make_packs, read_pack
 
 FAMILIES = ["Llama", "Qwen2", "Qwen3"]
 
@@ -67,7 +71,7 @@ def test_bf16_model_computes_in_bf16_with_unrounded_rope():
     exact = module._rope_table(model, 256)
     model.to(torch.bfloat16)
     assert torch.equal(module._rope_table(model, 256), exact)
-    assert _Cache(model, 1, 4).kv.dtype == torch.bfloat16
+    assert _Cache(model, tokens=32, rows=1, length=4).kv.dtype == torch.bfloat16
     (sample,) = generate(model, [[1, 2, 3]], max_new_tokens=5)
     assert sample.logprobs == pytest.approx(reference(model.float(), [1, 2, 3], sample.ids), abs=0.1)
 
@@ -76,7 +80,7 @@ def test_uninitialised_cache_memory_is_never_read(monkeypatch):
     model = small_model()
     monkeypatch.setattr(torch, "empty", lambda *shape, **options: torch.full(shape, math.nan, **options))
     samples = generate(model, ragged(2) * 3, max_new_tokens=50, stop_ids=[0])
-    # Two waves, of which the second needs rows that the first never touched.
+    # Two batches, of which the second needs rows that the first never touched.
     samples += generate(model, [[1, 3]] * 4 + [[4], [5], [6], [7]], max_new_tokens=4, temperature=0, cache_tokens=152)
     assert all(math.isfinite(p) for sample in samples for p in sample.logprobs)
 
@@ -138,3 +142,265 @@ def test_what_the_cache_would_get_wrong_is_refused():
         generate(small_model("Mistral"), [[1]], max_new_tokens=1)
     with pytest.raises(ValueError, match="every prompt"):
         generate(small_model(), [[]], max_new_tokens=1)
+
+
+def assert_match(model, prompts, samples, tolerance=1e-4):
+    for prompt, sample in zip(prompts, samples, strict=True):
+        assert sample.logprobs == pytest.approx(reference(model, prompt, sample.ids), abs=tolerance)
+
+
+def spy(monkeypatch, owner, name, note):
+    """A list that gains note(*arguments) after each call of owner.name."""
+    notes, original = [], getattr(owner, name)
+
+    def watched(*arguments):
+        result = original(*arguments)
+        notes.append(note(*arguments))
+        return result
+
+    monkeypatch.setattr(owner, name, watched)
+    return notes
+
+
+def stop_at(lengths):
+    """A `stop` that ends the samples at these lengths, in the order in which they start."""
+    lengths, limits = iter(lengths), {}
+
+    def stop(ids):
+        if len(ids) == 1:
+            limits[id(ids)] = next(lengths)
+        return len(ids) == limits[id(ids)]
+
+    return stop
+
+
+class Operators(TorchDispatchMode):
+    """Notes every operator that runs, with its arguments and its result."""
+
+    def __init__(self):
+        super().__init__()
+        self.calls = []
+
+    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+        result = operator(*args, **kwargs or {})
+        self.calls.append((operator, args, kwargs or {}, result))
+        return result
+
+
+# ---- Admission ----
+
+
+def test_a_finished_row_goes_to_a_waiting_prompt(monkeypatch):
+    steps = spy(monkeypatch, _Cache, "decode", lambda cache, tokens: cache.memory.numel())
+    model, prompts = small_model(), [[i] for i in range(8)]
+    samples = generate(model, prompts, max_new_tokens=31, stop=stop_at([30, 3, 3, 3] * 2), cache_tokens=128)
+    assert [len(sample.ids) for sample in samples] == [30, 3, 3, 3] * 2
+    assert len(steps) == 3 + 29  # the second long one starts when the first short ones end; two waves take 58
+    assert max(steps) == 128 * (2 * 2 * 2 * 8)  # layers, keys and values, KV heads, head size
+    assert_match(model, prompts, samples)
+
+
+def test_prompts_are_admitted_in_batches_that_keep_siblings_together(monkeypatch):
+    batches = spy(monkeypatch, _Cache, "prefill", lambda cache, prompts, _: Counter(p[0] for p in prompts))
+    prompts = [[family] * 5 + [child] for child in range(4) for family in range(30)]
+    generate(small_model(), prompts, max_new_tokens=20, stop_ids=range(5), cache_tokens=41 * 32)
+    assert len(batches) > 3 and min(sum(batch.values()) for batch in batches[:-1]) > 8
+    assert all(set(batch.values()) == {4} for batch in batches)
+
+
+def test_attention_narrows_when_the_long_row_has_gone(monkeypatch):
+    widths = spy(monkeypatch, module, "_attention", lambda q, k, v, mask: k.shape[2])
+    model, prompts = small_model(), [[1] * 100, [2]]
+    samples = generate(model, prompts, max_new_tokens=9, max_length=103)
+    assert widths[2:] == [128] * 2 * 2 + [32] * 2 * 6  # two layers, after the prefill
+    assert_match(model, prompts, samples)
+
+
+def test_finished_hears_of_each_sample_once_and_at_once(monkeypatch):
+    steps, heard = spy(monkeypatch, _Cache, "decode", lambda *_: None), []
+    samples = generate(
+        small_model(),
+        [[3] * 4, [1] * 10, [2] * 9, [1] * 7],
+        max_new_tokens=9,
+        max_length=10,
+        finished=lambda number, sample: heard.append((number, len(steps), copy.deepcopy(sample))),
+    )
+    assert heard == [(1, 0, samples[1]), (2, 0, samples[2]), (3, 2, samples[3]), (0, 5, samples[0])]
+
+
+def test_the_global_seed_decides_the_samples():
+    def run(seed):
+        torch.manual_seed(seed)
+        return generate(model, ragged(3) * 3, max_new_tokens=20, top_p=0.9, stop_ids=[0, 1], cache_tokens=400)
+
+    model = small_model()
+    assert run(1) == run(1) != run(2)
+
+
+# ---- Fused weights ----
+
+
+class Adapter(nn.Module):
+    """A low-rank adapter that the sampler knows nothing about."""
+
+    def __init__(self, base):
+        super().__init__()
+        self.base = base
+        self.a = nn.Parameter(0.2 * torch.randn(2, base.in_features))
+        self.b = nn.Parameter(0.2 * torch.randn(base.out_features, 2))
+
+    def forward(self, x):
+        return self.base(x) + x @ self.a.T @ self.b.T
+
+
+class Mergeable(Adapter):
+    def merged(self):
+        assert not torch.is_autocast_enabled("cpu")
+        return self.base.weight.float() + self.b @ self.a
+
+
+class Scaled(nn.Linear):
+    """Like a quantised layer: a Linear whose `weight` is not the whole story."""
+
+    def __init__(self, base):
+        super().__init__(base.in_features, base.out_features)
+
+    def forward(self, x):
+        return 2 * super().forward(x)
+
+
+def wrapped(model, kind, suffixes=("proj", "lm_head")):
+    for parent in list(model.modules()):
+        for name, child in list(parent.named_children()):
+            if name.endswith(suffixes):
+                setattr(parent, name, kind(child))
+    return model
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("kind", [Adapter, Mergeable, Scaled])
+@pytest.mark.parametrize("suffixes", [("proj", "lm_head"), ("v_proj",)])
+def test_wrapped_layers_match_transformers(family, kind, suffixes):
+    model, prompts = wrapped(small_model(family), kind, suffixes), ragged(4, 3)
+    assert_match(model, prompts, generate(model, prompts, max_new_tokens=6))
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("kind", [None, Adapter, Mergeable])
+def test_autocast_stays_close_to_transformers(family, kind):
+    model, prompts = small_model(family), ragged(4, 3)
+    if kind:
+        wrapped(model, kind, ("v_proj",))
+    with torch.autocast("cpu", torch.bfloat16):
+        samples = generate(model, prompts, max_new_tokens=6)
+    assert_match(model, prompts, samples, tolerance=0.15)
+
+
+def test_adapters_add_no_operator_to_a_decode_step():
+    def operators(model):
+        cache = _Cache(model, tokens=32, rows=1, length=4)
+        cache.prefill([[1, 2]], 8)
+        with Operators() as seen:
+            cache.decode([3])
+        return [operator for operator, *_ in seen.calls]
+
+    with torch.no_grad():
+        assert operators(wrapped(small_model(), Mergeable)) == operators(small_model())
+
+
+def test_bf16_products_keep_large_scores_apart():
+    torch.manual_seed(0)
+    q, k, v = torch.randn(3, 4, 2, 32, 64).bfloat16()
+    k = k + 100 * torch.randn(64).bfloat16()  # as a key bias does, in Qwen2.5
+    exact = (q.double() @ k.double().mT / 8).softmax(-1) @ v.double()
+    mixed = module._attention_by_products(q, k, v, torch.zeros(32))
+    torch.testing.assert_close(mixed.double(), exact, atol=0.03, rtol=0)
+
+
+# ---- Graphs ----
+
+
+@pytest.fixture
+def graphs(monkeypatch):
+    """A stand-in for CUDA graphs. A replay runs the recorded operators on the recorded memory, and no other code."""
+    recorded = []
+
+    def record(step, device):
+        with Operators() as seen:
+            output = step()
+        for operator, *_ in seen.calls:  # each of these would need the host
+            assert not any(name in str(operator) for name in ("_local_scalar", "nonzero", "lift_fresh"))
+
+        def replay():
+            for operator, args, kwargs, result in seen.calls:
+                if not operator.is_view:
+                    again = operator(*args, **kwargs)
+                    for old, new in zip(result, again) if isinstance(result, tuple) else [(result, again)]:
+                        old.copy_(new)
+            return output
+
+        recorded.append(len(output))
+        return replay
+
+    monkeypatch.setattr(module, "_record", record)
+    monkeypatch.setattr(module, "_GRAPH_DEVICES", ["cpu"])
+    return recorded
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_replays_match_transformers_while_rows_come_and_go(monkeypatch, graphs, family):
+    def poison(cache, tokens):
+        cache.kv[:, :, len(tokens) :] = math.nan  # the worst that a spare row could leave behind
+        return len(tokens), cache.kv.shape[4]
+
+    model = small_model(family, max_position_embeddings=512)
+    prompts = ragged(5, 30) * 3 + [[1] * 250, [2] * 260, [3] * 270]
+    steps = spy(monkeypatch, _Cache, "decode", poison)
+    batches = spy(monkeypatch, _Cache, "prefill", lambda *_: None)
+    samples = generate(model, prompts, max_new_tokens=18, stop_ids=[0, 7, 9], cache_tokens=40 * 288)
+    assert_match(model, prompts, samples)
+    assert len(batches) > 2 and {width for _, width in steps} == {256, 288}
+    assert set(graphs) == {32, 40} and len(graphs) <= 4 < len(set(steps))
+
+
+def test_the_cache_is_freed_on_return(monkeypatch):
+    caches = spy(monkeypatch, _Cache, "decode", lambda cache, _: weakref.ref(cache))
+    generate(small_model(), [[1]], max_new_tokens=2)
+    assert caches[0]() is None  # the update needs its memory, and cannot wait for the garbage collector
+
+
+# ---- Attention in blocks ----
+
+
+def forest(seed, run):
+    """Two trees that fork twice, long enough for several blocks of queries."""
+    rng = random.Random(seed)
+    sequences = [[]]
+    for copies in (2, 3, 2):
+        sequences = [s + rng.choices(range(40), k=rng.randint(run, 2 * run)) for s in sequences for _ in range(copies)]
+    return sequences
+
+
+@pytest.mark.parametrize("family, recompute", [("Llama", False), ("Qwen2", True), ("Qwen3", False)])
+def test_a_large_pack_has_the_gradients_of_its_solo_runs(family, recompute):
+    def gradients(states):
+        loss = sum(hidden.sin().mean() for hidden in states)
+        return torch.autograd.grad(loss, list(model.model.parameters()))
+
+    def packed():
+        hidden = read_pack(model, pack, recompute=recompute)
+        return gradients(hidden[path] for path in pack.paths.values())
+
+    model, sequences = small_model(family), forest(0, run=20)
+    (pack,) = make_packs(sequences, 4096)
+    solo = gradients(model.model(torch.tensor([sequence])).last_hidden_state for sequence in sequences)
+    torch.testing.assert_close(packed(), solo, atol=1e-4, rtol=0)
+    torch.testing.assert_close(packed(), packed(), atol=0, rtol=0)
+
+
+def test_a_pack_computes_at_most_twice_the_visible_scores(monkeypatch):
+    scores = spy(monkeypatch, module, "_attention", lambda q, k, v, mask: q.shape[2] * k.shape[2])
+    pack = make_packs(forest(1, run=300), 4096)[0]  # turns as long as real ones
+    read_pack(small_model(num_hidden_layers=1), pack)
+    visible = sum(position + 1 for position in pack.positions)
+    assert sum(scores) <= 2 * visible < len(pack.ids) ** 2 and len(scores) <= 8

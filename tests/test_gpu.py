@@ -6,7 +6,7 @@ import math
 import pytest
 import torch
 from conftest import length_reward, metrics, quick, small_model
-from test_generate import FAMILIES, ragged, reference
+from test_generate import FAMILIES, Adapter, Mergeable, assert_match, ragged, reference, wrapped
 from test_training import agent_of, forked_rows, plain_update
 from transformers import AutoModelForCausalLM
 
@@ -17,7 +17,7 @@ pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a G
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-@pytest.mark.parametrize("cache_tokens", [300, 5000, 50_000])
+@pytest.mark.parametrize("cache_tokens", [300, 5000, 50_000])  # 2 and 39 rows, where prompts wait, and all 105
 @pytest.mark.parametrize("bf16", [False, True])
 def test_replayed_steps_match_transformers_on_the_cpu(monkeypatch, family, cache_tokens, bf16):
     model, prompts = small_model(family), ragged(0) * 15  # rows fork and finish across several blocks
@@ -31,6 +31,14 @@ def test_replayed_steps_match_transformers_on_the_cpu(monkeypatch, family, cache
     for prompt, sample in zip(prompts, samples):
         expected = reference(model, prompt, sample.ids, 0.7, 30)
         assert sample.logprobs == pytest.approx(expected, abs=0.3 if bf16 else 1e-4)
+
+
+@pytest.mark.parametrize("kind", [Adapter, Mergeable])
+def test_kept_graphs_match_the_cpu_as_the_width_changes(kind):
+    model = wrapped(small_model("Qwen2", max_position_embeddings=512), kind)
+    prompts = ragged(5, 30) * 3 + [[1] * 250, [2] * 260, [3] * 270]
+    limits = dict(max_new_tokens=18, stop_ids=[0, 7, 9], cache_tokens=40 * 288)
+    assert_match(model, prompts, generate(copy.deepcopy(model).cuda(), prompts, **limits), tolerance=1e-3)
 
 
 @pytest.mark.parametrize("family, pack_tokens, recompute", [("Llama", 1, 0), ("Qwen2", 30, 1), ("Qwen3", 999, 0)])
