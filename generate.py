@@ -209,7 +209,8 @@ def _tree_attention(pack: Pack, device: torch.device) -> _Attend:
     for path in pack.paths.values():
         for node in path:
             ends[node] = path[-1]
-    end, order = torch.tensor(ends), torch.arange(len(ends))
+    end = torch.tensor(ends, device="cpu")  # picking keys on a GPU would make the host wait
+    order = torch.arange(len(ends), device="cpu")
 
     # Most of [queries, keys] is hidden, so each block of queries takes only the keys that it sees.
     # Smaller blocks would waste fewer scores, but launch more kernels.
