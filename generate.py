@@ -415,7 +415,6 @@ class Sample:
 
 @dataclass
 class _Job:
-    number: int  # its place among the prompts
     prompt: list[int]
     room: int  # the most tokens that it may add
     sample: Sample = field(default_factory=Sample)
@@ -497,7 +496,6 @@ def generate(
     max_length: int | None = None,  # of a prompt and its sample together; by default the model's
     cache_tokens: int = 2**16,  # the cache's size (one row, if that is more); other prompts wait
     pack_tokens: int = 512,  # prompts are read this many tokens at a time
-    finished: Callable[[int, Sample], None] | None = None,  # told (index, sample) as each one ends
 ) -> list[Sample]:
     """One sample for each prompt, drawn with torch's global random generator."""
     check_supported(model.config)
@@ -508,18 +506,14 @@ def generate(
 
     def ends(job: _Job) -> bool:
         ids = job.sample.ids
-        if ids:
-            job.sample.stopped = ids[-1] in stop_ids or bool(stop and stop(ids))
-        ended = job.sample.stopped or len(ids) >= job.room
-        if ended and finished:
-            finished(job.number, job.sample)
-        return ended
+        job.sample.stopped = ids[-1] in stop_ids or bool(stop and stop(ids))
+        return job.sample.stopped or len(ids) >= job.room
 
     max_length = max_length or model.config.max_position_embeddings
     jobs = []
-    for number, prompt in enumerate(prompts):
-        jobs.append(_Job(number, list(prompt), room=min(max_new_tokens, max_length - len(prompt))))
-    waiting = [job for job in jobs if not ends(job)]
+    for prompt in prompts:
+        jobs.append(_Job(list(prompt), room=min(max_new_tokens, max_length - len(prompt))))
+    waiting = [job for job in jobs if job.room > 0]
     waiting.sort(key=lambda job: job.prompt)  # so that those with a common prefix are neighbours
     length = max((len(job.prompt) + job.room for job in waiting), default=1)
     cache = _Cache(model, cache_tokens, len(waiting), length)

@@ -14,11 +14,8 @@ from rollout import Team
 
 # (then, now) for each value that a preset has changed since.
 _MOVED = {
-    "turn_tokens": [(1024, 2048), (64, 256)],
-    "helper_tokens": [(24, 32)],
-    "context": [(512, 768)],
+    "turn_tokens": [(1024, 2048)],
     "timeout": [(2.0, 5.0)],
-    "warm_data": [("gsm8k_train", "tora_gsm8k")],
     "warm_steps": [(40, 50), (1000, 2000)],
 }
 

@@ -44,18 +44,15 @@ def load_problems(settings: Settings, task: Task = MATHS) -> Problems:
     examples, taught = [], []  # type: (list[transcripts.Example], list[Problem])
     helper_steps = settings.helper_warm_steps if settings.mode == "msarl" else 0
     if settings.warm_data and (settings.warm_steps or helper_steps):
-        examples, taught = _worked(settings.warm_data, scorable, settings, task)
+        examples, taught = _worked(scorable, settings, task)
     return Problems(training, sample(scorable, settings.eval_size), examples, taught)
 
 
 def _worked(
-    name: str, scorable: list[Problem], settings: Settings, task: Task
+    scorable: list[Problem], settings: Settings, task: Task
 ) -> tuple[list[transcripts.Example], list[Problem]]:
+    name = settings.warm_data
     source = data.without(load(name), scorable)
-    if name == "tora_gsm8k" and (settings.mode == "cot" or not source):
-        # ToRA's transcripts all call the tool, and their questions are GSM8K's test set.
-        notice(f"This run can use no row of {name}, so the warm start takes gsm8k_train.")
-        return _worked("gsm8k_train", scorable, settings, task)
     if not source:
         raise ValueError(f"every problem of --warm-data {name} is also in --eval-data")
     if any(problem.transcript for problem in source):

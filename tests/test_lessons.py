@@ -114,11 +114,3 @@ def test_with_no_warm_data_the_helper_learns_what_the_lone_reasoner_says(box, mo
     team = msarl.load_team(settings, box)
     row = next(lessons.Course(team, settings, Problems([Problem("q", "2")], [], [], [])).rows_for("helper"))
     assert marked(team.helper, row).endswith("<|go|>«The root is 2.<|end|>»")
-
-
-@pytest.mark.parametrize("changes", [dict(mode="cot"), dict(eval_data="gsm8k_test")])
-def test_smol_has_a_warm_start_where_toras_cannot_serve(monkeypatch, changes):
-    if not (DATA / "tora_gsm8k.jsonl").exists():
-        pytest.skip("needs the public sets in MSARL_DATA")
-    monkeypatch.setenv("MSARL_DATA", str(DATA))
-    assert len(msarl.load_problems(msarl.preset("smol", **changes)).taught) > 1000
