@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
+import torch._dynamo  # torch 2.6 fails if it first imports this under torch.device("meta")
 from torch import nn
 from transformers import AutoModelForCausalLM
 
@@ -41,7 +42,7 @@ def check_gpu_is_usable() -> None:
         return
     raise ValueError(
         f"there is a GPU, but torch {torch.__version__} cannot use it: "
-        "`bash run.sh` installs one that suits the driver and the card, or add --device cpu"
+        "`FRESH_TORCH=1 bash run.sh` installs one that suits the card, or add --device cpu"
     )
 
 

@@ -141,6 +141,8 @@ def check(settings: Settings, training: bool = True) -> None:
             raise ValueError(f"{name} must be {least}, not {value}")
     if settings.top_p > 1:
         raise ValueError(f"--top-p must be at most 1, not {settings.top_p}")
+    if settings.timeout > 1e9:
+        raise ValueError(f"--timeout is in seconds, and {settings.timeout:g} is over thirty years")
     if settings.helper and settings.mode != "msarl":
         raise ValueError(f"--helper names a Helper, and --mode {settings.mode} has none")
     if training:

@@ -45,7 +45,9 @@ def with_print(code: str) -> str:
 
 
 def tidy(ending: str, printed: str) -> Outcome:
-    return ending, "" if ending == "timeout" else re.sub(r" at 0x[0-9a-f.]+>", ">", printed).rstrip()
+    return ending, "" if ending == "timeout" else re.sub(
+        r" at 0x[0-9a-f.]+>", ">", printed
+    ).rstrip()
 
 
 def outcome_of(result: Result) -> Outcome:
@@ -59,11 +61,19 @@ def cold_python(source: str, folder: str) -> Outcome:
     command, env = [sys.executable, "-c", source], os.environ | PLAIN_ENV
     try:
         done = subprocess.run(
-            command, input="", capture_output=True, text=True, cwd=folder, env=env, timeout=REFERENCE_SECONDS
+            command,
+            input="",
+            capture_output=True,
+            text=True,
+            cwd=folder,
+            env=env,
+            timeout=REFERENCE_SECONDS,
         )
     except subprocess.TimeoutExpired:
         return "timeout", ""
-    names = re.findall(r"^(?:\w+\.)*(\w+(?:Error|Exception|Failed|Needed))\b", done.stderr, re.MULTILINE)
+    names = re.findall(
+        r"^(?:\w+\.)*(\w+(?:Error|Exception|Failed|Needed))\b", done.stderr, re.MULTILINE
+    )
     return tidy("ok" if done.returncode == 0 else (names or ["unknown"])[-1], done.stdout)
 
 
@@ -95,17 +105,25 @@ def agreement(codes: list[str], folder: str) -> bool:
     """The same printed text and the same ending (success, the exception's type, or no end) as plain Python."""
     with Sandbox(workers=1) as box:
         results = box.run_batch(codes)
-    os.environ.update(PLAIN_ENV)  # the hash seed is read at start-up, hence a new interpreter for the reference
+    os.environ.update(
+        PLAIN_ENV
+    )  # the hash seed is read at start-up, hence a new interpreter for the reference
     with multiprocessing.get_context("spawn").Pool(1) as pool:
         expected = pool.starmap(forked_python, [(with_print(code), folder) for code in codes])
     different = [row for row, result in enumerate(results) if outcome_of(result) != expected[row]]
     for row in different:
-        print(f"  line {row + 1}: sandbox {results[row]!r:.200}\n    plain Python {expected[row]!r:.200}")
+        print(
+            f"  line {row + 1}: sandbox {results[row]!r:.200}\n    plain Python {expected[row]!r:.200}"
+        )
     same = len(codes) - len(different)
-    print(f"agreement: {same} of {len(codes)} ({same / len(codes):.2%}); {dict(Counter(r.status for r in results))}")
+    print(
+        f"agreement: {same} of {len(codes)} ({same / len(codes):.2%}); {dict(Counter(r.status for r in results))}"
+    )
     sample = random.Random(0).sample(range(len(codes)), min(100, len(codes)))
     confirmed = sum(cold_python(with_print(codes[row]), folder) == expected[row] for row in sample)
-    print(f"the forked reference equals a cold `python -c` on {confirmed} of {len(sample)} sampled programs")
+    print(
+        f"the forked reference equals a cold `python -c` on {confirmed} of {len(sample)} sampled programs"
+    )
     return same >= 0.99 * len(codes)
 
 
@@ -117,15 +135,22 @@ def milliseconds(function: Callable[..., object], *args: str) -> float:
 
 def speed(codes: list[str], folder: str) -> bool:
     """Time calls back to back, as in a batch, and again each after a cold Python, which empties the CPU's caches."""
-    with_sympy = [code for code in codes if re.search(r"^\s*(from|import) sympy", code, re.MULTILINE)]
+    with_sympy = [
+        code for code in codes if re.search(r"^\s*(from|import) sympy", code, re.MULTILINE)
+    ]
     sample = random.Random(0).sample(with_sympy, min(60, len(with_sympy)))
     with Sandbox(workers=1) as box:
         start_up = milliseconds(box.run, "import sympy")  # paid once a run, not once a call
         ours = median(milliseconds(box.run, code) for code in sample)
-        turns = [(milliseconds(cold_python, with_print(code), folder), milliseconds(box.run, code)) for code in sample]
+        turns = [
+            (milliseconds(cold_python, with_print(code), folder), milliseconds(box.run, code))
+            for code in sample
+        ]
         small = median(milliseconds(box.run, f"print({number} * 7)") for number in range(500))
     plain, alone = map(median, zip(*turns))
-    print(f"speed: median {ours:.1f} ms against {plain:.0f} ms, {plain / ours:.1f}x, on {len(sample)} sympy programs")
+    print(
+        f"speed: median {ours:.1f} ms against {plain:.0f} ms, {plain / ours:.1f}x, on {len(sample)} sympy programs"
+    )
     print(f"  each after a cold Python: {alone:.1f} ms, {plain / alone:.1f}x")
     print(f"  plain arithmetic: {small:.1f} ms a call; starting a sympy worker: {start_up:.0f} ms")
     return plain >= 20 * ours
@@ -169,10 +194,14 @@ def soak(codes: list[str], folder: str) -> bool:
                 code, status = rng.choice(hostile) if call % 20 == 0 else (f"{call} * 3", "ok")
                 result = box.run(code)
                 statuses[result.status] += 1
-                wrong += result.status != status or (call % 20 > 0 and result.output != f"{call * 3}\n")
+                wrong += result.status != status or (
+                    call % 20 > 0 and result.output != f"{call * 3}\n"
+                )
             readings.append(usage())
     after = usage()
-    print(f"soak: {dict(statuses)}, {wrong} wrong; (processes, descriptors, MB) before {before}, closed {after},")
+    print(
+        f"soak: {dict(statuses)}, {wrong} wrong; (processes, descriptors, MB) before {before}, closed {after},"
+    )
     print(f"  after each thousand {readings}")
     steady = readings[0][:2] == readings[-1][:2] and readings[-1][2] < readings[0][2] + 5
     return wrong == 0 and steady and before[:2] == after[:2]
@@ -180,13 +209,19 @@ def soak(codes: list[str], folder: str) -> bool:
 
 if __name__ == "__main__":
     parts = {"agreement": agreement, "speed": speed, "soak": soak}
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
     parser.add_argument("programs", type=Path)
     parser.add_argument("parts", nargs="*", help="any of: " + ", ".join(parts))
     args = parser.parse_args()
     if unknown := set(args.parts) - set(parts):
         parser.error(f"no such part: {', '.join(sorted(unknown))}")
-    programs = [json.loads(line)["code"] for line in args.programs.read_text("utf-8").split("\n") if line.strip()]
+    programs = [
+        json.loads(line)["code"]
+        for line in args.programs.read_text("utf-8").split("\n")
+        if line.strip()
+    ]
     with tempfile.TemporaryDirectory() as scratch:
         passed = [parts[name](programs, scratch) for name in args.parts or parts]
     sys.exit(0 if all(passed) else 1)

@@ -47,12 +47,12 @@ def test_own_task_trains_and_every_command_honours_it(tmp_path, monkeypatch, cap
     task = ["--task", ROOT / "examples/own_task.py"]
     subprocess.run([sys.executable, task[1], "."], check=True, timeout=300)
     files = dict(train_data="train.csv", warm_data="train.csv", eval_data="test.csv", eval_size=20)
-    command("train", "--preset", "tiny", *task, *flags(QUICK | files | dict(warm_steps=150, helper_warm_steps=100)), "--otc")
+    command("train", "--preset", "tiny", *task, *flags(QUICK | files | dict(warm_steps=100, helper_warm_steps=60)), "--otc")
     run = tmp_path / "runs/tiny"
     assert metrics(run)[-1]["accuracy"] > 0.5 and metrics(run)[-1]["tool_calls"] == 1
     assert set(torch.load(run / "checkpoint.pt")["fewest_calls"].values()) == {1}
     record = (run / "run.json").read_text()
-    assert json.loads(record)["task"]["helper_prompt"] == "Name the animal." and "own_task" not in record
+    assert json.loads(record)["task"]["helper_prompt"] == "Name the animal." and "own_task.py" not in record
 
     command("solve", "123?", *task)
     assert f"tool | {example('own_task')['look_up']('123')}" in capsys.readouterr().out

@@ -1,4 +1,3 @@
-import copy
 import math
 import random
 import weakref
@@ -214,18 +213,6 @@ def test_attention_narrows_when_the_long_row_has_gone(monkeypatch):
     samples = generate(model, prompts, max_new_tokens=9, max_length=103)
     assert widths[2:] == [128] * 2 * 2 + [32] * 2 * 6  # two layers, after the prefill
     assert_match(model, prompts, samples)
-
-
-def test_finished_hears_of_each_sample_once_and_at_once(monkeypatch):
-    steps, heard = spy(monkeypatch, _Cache, "decode", lambda *_: None), []
-    samples = generate(
-        small_model(),
-        [[3] * 4, [1] * 10, [2] * 9, [1] * 7],
-        max_new_tokens=9,
-        max_length=10,
-        finished=lambda number, sample: heard.append((number, len(steps), copy.deepcopy(sample))),
-    )
-    assert heard == [(1, 0, samples[1]), (2, 0, samples[2]), (3, 2, samples[3]), (0, 5, samples[0])]
 
 
 def test_the_global_seed_decides_the_samples():

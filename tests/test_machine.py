@@ -96,7 +96,7 @@ def test_a_gpu_that_torch_cannot_use_stops_an_unnamed_run(tmp_path, monkeypatch,
     monkeypatch.setenv("PATH", f"{tmp_path}:{os.environ['PATH']}")
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
     monkeypatch.chdir(tmp_path)
-    assert "cannot use it: `bash run.sh`" in refusal(capsys, "train")
+    assert "cannot use it: `FRESH_TORCH=1 bash run.sh`" in refusal(capsys, "train")
     command("train", *flags(QUICK))  # these name the CPU
     assert "because no GPU is in use" in capsys.readouterr().out
 
