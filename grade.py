@@ -425,9 +425,8 @@ def _power(base: Any, exponent: Any) -> Any:
 def _floor(value: Any) -> Fraction:
     if isinstance(value, Fraction):
         return Fraction(math.floor(value))
-    return Fraction(
-        int(_MP.floor(value + _NOISE * abs(value)))
-    )  # log_2(8) may come out as 2.999...
+    nudged = value + _NOISE * abs(value)  # log_2(8) may come out as 2.999...
+    return Fraction(int(_MP.floor(nudged)))
 
 
 def _factorial(value: Any) -> Fraction:

@@ -13,7 +13,7 @@ from msarl_kit.settings import Settings
 from rollout import Team
 
 # (then, now) for each value that a preset has changed since.
-_MOVED = {
+_MOVED: dict[str, list[tuple[float, float]]] = {
     "turn_tokens": [(1024, 2048)],
     "timeout": [(2.0, 5.0)],
     "warm_steps": [(40, 50), (1000, 2000)],

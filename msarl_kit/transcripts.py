@@ -56,8 +56,8 @@ def usable(name: str, problems: list[Problem], task: Task, max_calls: int) -> li
             if not task.solves(answer, problem):
                 raise Unusable("whose transcript ends on a wrong answer")
             examples.append(example)
-        except Unusable as reason:
-            dropped[str(reason)].append(problem.question)
+        except Unusable as error:
+            dropped[str(error)].append(problem.question)
     reasons = [
         f"{len(rows)} row(s) {why} (first: {rows[0]!r:.50})" for why, rows in dropped.items()
     ]

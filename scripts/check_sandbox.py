@@ -45,9 +45,9 @@ def with_print(code: str) -> str:
 
 
 def tidy(ending: str, printed: str) -> Outcome:
-    return ending, "" if ending == "timeout" else re.sub(
-        r" at 0x[0-9a-f.]+>", ">", printed
-    ).rstrip()
+    if ending == "timeout":
+        return ending, ""
+    return ending, re.sub(r" at 0x[0-9a-f.]+>", ">", printed).rstrip()
 
 
 def outcome_of(result: Result) -> Outcome:
@@ -78,7 +78,7 @@ def cold_python(source: str, folder: str) -> Outcome:
 
 
 def forked_python(source: str, folder: str) -> Outcome:
-    """Plain Python with no restriction and none of the sandbox's code, forked to spare each program the imports."""
+    """Plain Python with none of the sandbox's code, forked to spare each program the imports."""
     import numpy  # noqa: F401
     import sympy  # noqa: F401
 
@@ -102,28 +102,23 @@ def forked_python(source: str, folder: str) -> Outcome:
 
 
 def agreement(codes: list[str], folder: str) -> bool:
-    """The same printed text and the same ending (success, the exception's type, or no end) as plain Python."""
+    """The same text and ending (success, the exception's type, or no end) as plain Python."""
     with Sandbox(workers=1) as box:
         results = box.run_batch(codes)
-    os.environ.update(
-        PLAIN_ENV
-    )  # the hash seed is read at start-up, hence a new interpreter for the reference
+    # The hash seed is read at start-up, hence a new interpreter for the reference.
+    os.environ.update(PLAIN_ENV)
     with multiprocessing.get_context("spawn").Pool(1) as pool:
         expected = pool.starmap(forked_python, [(with_print(code), folder) for code in codes])
     different = [row for row, result in enumerate(results) if outcome_of(result) != expected[row]]
     for row in different:
-        print(
-            f"  line {row + 1}: sandbox {results[row]!r:.200}\n    plain Python {expected[row]!r:.200}"
-        )
+        print(f"  line {row + 1}: sandbox {results[row]!r:.200}")
+        print(f"    plain Python {expected[row]!r:.200}")
     same = len(codes) - len(different)
-    print(
-        f"agreement: {same} of {len(codes)} ({same / len(codes):.2%}); {dict(Counter(r.status for r in results))}"
-    )
+    statuses = dict(Counter(result.status for result in results))
+    print(f"agreement: {same} of {len(codes)} ({same / len(codes):.2%}); {statuses}")
     sample = random.Random(0).sample(range(len(codes)), min(100, len(codes)))
     confirmed = sum(cold_python(with_print(codes[row]), folder) == expected[row] for row in sample)
-    print(
-        f"the forked reference equals a cold `python -c` on {confirmed} of {len(sample)} sampled programs"
-    )
+    print(f"the forked reference equals a cold `python -c` on {confirmed} of {len(sample)}")
     return same >= 0.99 * len(codes)
 
 
@@ -134,7 +129,7 @@ def milliseconds(function: Callable[..., object], *args: str) -> float:
 
 
 def speed(codes: list[str], folder: str) -> bool:
-    """Time calls back to back, as in a batch, and again each after a cold Python, which empties the CPU's caches."""
+    """Time calls back to back, and again each after a cold Python, which empties the caches."""
     with_sympy = [
         code for code in codes if re.search(r"^\s*(from|import) sympy", code, re.MULTILINE)
     ]
@@ -148,9 +143,8 @@ def speed(codes: list[str], folder: str) -> bool:
         ]
         small = median(milliseconds(box.run, f"print({number} * 7)") for number in range(500))
     plain, alone = map(median, zip(*turns))
-    print(
-        f"speed: median {ours:.1f} ms against {plain:.0f} ms, {plain / ours:.1f}x, on {len(sample)} sympy programs"
-    )
+    print(f"speed, on {len(sample)} sympy programs:")
+    print(f"  median {ours:.1f} ms against {plain:.0f} ms, {plain / ours:.1f}x")
     print(f"  each after a cold Python: {alone:.1f} ms, {plain / alone:.1f}x")
     print(f"  plain arithmetic: {small:.1f} ms a call; starting a sympy worker: {start_up:.0f} ms")
     return plain >= 20 * ours
@@ -175,7 +169,7 @@ def usage() -> tuple[int, int, float]:
 
 
 def soak(codes: list[str], folder: str) -> bool:
-    """10,000 calls, one in 20 of them hostile, with the workers killed early on, so that a leak has time to show."""
+    """10,000 calls, one in 20 hostile. The workers are killed early, so that a leak can show."""
     hostile = [
         ("while True: pass", "timeout"),
         ("import time; time.sleep(60)", "timeout"),
@@ -199,9 +193,8 @@ def soak(codes: list[str], folder: str) -> bool:
                 )
             readings.append(usage())
     after = usage()
-    print(
-        f"soak: {dict(statuses)}, {wrong} wrong; (processes, descriptors, MB) before {before}, closed {after},"
-    )
+    print(f"soak: {dict(statuses)}, {wrong} wrong")
+    print(f"  (processes, descriptors, MB) before {before}, closed {after}")
     print(f"  after each thousand {readings}")
     steady = readings[0][:2] == readings[-1][:2] and readings[-1][2] < readings[0][2] + 5
     return wrong == 0 and steady and before[:2] == after[:2]

@@ -227,9 +227,9 @@ def scores_over_visible(team: Any, leaves: list[Any]) -> float:
 class Operators(TorchDispatchMode):
     counted = 0
 
-    def __torch_dispatch__(self, operator: Any, types: Any, args: Any, kwargs: Any = None) -> Any:
-        self.counted += not operator.is_view and "unsafe_view" not in str(operator)
-        return operator(*args, **kwargs or {})
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        self.counted += not func.is_view and "unsafe_view" not in str(func)
+        return func(*args, **kwargs or {})
 
 
 def operators_a_layer() -> int:
