@@ -3,6 +3,7 @@
 import dis
 import hashlib
 import re
+from collections.abc import Iterator
 from dataclasses import fields
 from functools import partial
 from types import CodeType, FunctionType
@@ -74,9 +75,11 @@ def _function_essence(function: FunctionType, seen: set[int]) -> Any:
     seen.add(id(function))
     code = function.__code__
     cells = [cell.cell_contents for cell in function.__closure__ or ()]
-    reached = {name: function.__globals__.get(name) for name in code.co_names}
+    instructions = list(_instructions(code))
+    names = [step.argval for step in instructions if step.opname == "LOAD_GLOBAL"]
+    reached = {name: function.__globals__.get(name) for name in names}
     reached |= dict(zip(code.co_freevars, cells))
-    for instruction in dis.get_instructions(code):
+    for instruction in instructions:
         if instruction.opname in ("STORE_GLOBAL", "STORE_DEREF"):  # a counter is no part of it
             reached.pop(instruction.argval, None)
     for name, value in reached.items():
@@ -84,3 +87,11 @@ def _function_essence(function: FunctionType, seen: set[int]) -> Any:
             reached[name] = getattr(value, "__name__", None)  # a library may be upgraded
     defaults = (function.__defaults__, *(function.__kwdefaults__ or {}).items())
     return _essence((code, defaults, *reached.items()), seen)
+
+
+def _instructions(code: CodeType) -> Iterator[dis.Instruction]:
+    """With those of the comprehensions and lambdas inside it."""
+    yield from dis.get_instructions(code)
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from _instructions(constant)
