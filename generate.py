@@ -346,7 +346,10 @@ class _Cache:
         return hidden[[path[-1] for path in pack.paths.values()]]
 
     def branch(self, parents: list[int]) -> list[int]:
-        """Replace the rows by a copy of each of `parents`. Returns the branch in each row."""
+        """Replace the rows by a copy of each of `parents`. Returns the branch in each row.
+
+        Parents [2, 0, 0] give [1, 2, 0]: rows 0 and 2 stay, and row 1 becomes a copy of row 0.
+        """
         # To copy little, a row's first branch stays where it is, and the others fill the gaps.
         seated: dict[int, int] = {}
         movers = []
@@ -420,10 +423,10 @@ class _Job:
     sample: Sample = field(default_factory=Sample)
 
 
-_Row = list[_Job]  # the jobs that are equal so far, and so share a row of the cache
+_Group = list[_Job]  # the jobs that are equal so far, and so share a row of the cache
 
 
-def _admit(waiting: list[_Job], rows: list[_Row], capacity: int) -> list[_Row]:
+def _admit(waiting: list[_Job], rows: list[_Group], capacity: int) -> list[_Group]:
     """Take the next batch off `waiting`, which is sorted by prompt, if there is room for one."""
     free = capacity - sum(map(len, rows))  # every job may come to need a row of its own
     if free >= len(waiting):
@@ -455,7 +458,7 @@ def _draw(probs: Tensor, top_p: float) -> Tensor:
     return tokens
 
 
-def _extend(rows: list[_Row], logits: Tensor, temperature: float, top_p: float) -> None:
+def _extend(rows: list[_Group], logits: Tensor, temperature: float, top_p: float) -> None:
     """Add a token to every sample, from logits [rows, vocabulary]. Each draws independently."""
     jobs, places = [], []
     for place, row in enumerate(rows):
@@ -470,7 +473,7 @@ def _extend(rows: list[_Row], logits: Tensor, temperature: float, top_p: float) 
         job.sample.logprobs.append(logprob)
 
 
-def _regroup(rows: list[_Row], cache: _Cache, ends: Callable[[_Job], bool]) -> list[_Row]:
+def _regroup(rows: list[_Group], cache: _Cache, ends: Callable[[_Job], bool]) -> list[_Group]:
     """Drop the jobs that have ended, and fork each row whose jobs drew different tokens."""
     branches = defaultdict(list)
     for parent, row in enumerate(rows):
@@ -519,7 +522,7 @@ def generate(
     cache = _Cache(model, cache_tokens, len(waiting), length)
     head = _fuse([model.lm_head], cache.dtype) if _is_readable(model.lm_head) else model.lm_head
 
-    rows: list[_Row] = []
+    rows: list[_Group] = []
     while rows or waiting:
         hidden = []
         if rows:

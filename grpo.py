@@ -33,8 +33,8 @@ __all__ = [
 def otc_factor(calls: int, fewest: int | None = None, c: float = 3.0) -> float:
     """OTC-PO's r_tool for a trajectory with k = `calls`. The reward is correctness * r_tool.
 
-    `fewest` is k*, the fewest calls that have ever solved this question; None is the cosine form.
-    It is a product because a sum would pay the model for dropping calls while being wrong.
+    `fewest` is k*, the fewest calls that have ever solved this question. None or 0 gives the
+    cosine form. It is a product because a sum would pay for dropping calls while being wrong.
     """
     if not fewest:
         return math.cos(calls * math.pi / (2 * calls + c))  # cos(k pi / (2k + c)): 1 at k = 0

@@ -23,8 +23,9 @@ import grpo
 from data import Problem
 from generate import Pack, make_packs, read_pack
 from msarl_kit import cli, lessons, report
-from msarl_kit.display import progress
+from msarl_kit.display import chunks, progress
 from msarl_kit.fingerprint import seed
+from msarl_kit.health import Health
 from msarl_kit.models import load_team
 from msarl_kit.problems import Problems, batch_of, load_problems
 from msarl_kit.report import answer_greedily
@@ -95,6 +96,11 @@ def score(
     reward: Reward | None = None,
 ) -> None:
     """Give every leaf its reward, and every sampled token its advantage."""
+    m, n = tree_shape(settings)
+    for tree in chunks(leaves, m * n):
+        if len(tree) < m * n or any(leaf.problem != tree[0].problem for leaf in tree):
+            raise ValueError(f"these settings score trees from rollout(..., m={m}, n={n})")
+
     for leaf in leaves:
         leaf.reward = 0.0
         if not leaf.truncated:
@@ -102,7 +108,6 @@ def score(
     if settings.otc != "off":
         _charge_for_calls(leaves, settings, {} if fewest_calls is None else fewest_calls)
 
-    m, n = tree_shape(settings)
     rewards = torch.tensor([leaf.reward for leaf in leaves], dtype=torch.float64, device="cpu")
     rewards = rewards.view(-1, m, n)  # [questions, m, n]
     if not rewards.isfinite().all():
@@ -112,8 +117,9 @@ def score(
     if settings.flat_advantage:
         helper = after_fork
 
-    by_leaf = torch.stack([before_fork[..., None].expand_as(rewards), after_fork, helper], dim=-1)
-    for leaf, (before, after, helpers) in zip(leaves, by_leaf.view(-1, 3).tolist()):
+    before_fork = before_fork.repeat_interleave(n)  # for each leaf, as the other two are
+    by_leaf = [values.flatten().tolist() for values in (before_fork, after_fork, helper)]
+    for leaf, before, after, helpers in zip(leaves, *by_leaf):
         later_tokens = sum(leaf.reasoner.own) - leaf.before_fork
         advantages = [before] * leaf.before_fork + [after] * later_tokens
         leaf.reasoner = replace(leaf.reasoner, advantages=advantages)
@@ -137,50 +143,37 @@ def update(
     agent: Agent, optimiser: Optimizer, rows: list[Row], settings: Settings
 ) -> dict[str, float]:
     """Clipped policy-gradient steps on an agent's own tokens. Returns figures on their health."""
+    if any(len(row.advantages) != sum(row.own) for row in rows):
+        raise ValueError("every own token needs an advantage: call `score` before `update`")
     total_tokens = sum(len(row.advantages) for row in rows)
     rows = [row for row in rows if any(row.advantages)]  # the others count, but have no gradient
     packs = _packs_of(rows, settings)
-    old_logprobs: dict[int, torch.Tensor] = {}
-    health = torch.zeros(3, device=agent.model.device)
-    grad_norm, skipped = 0.0, 0
+    old_logprobs = []  # for each pack, from before the first step
+    health = Health(rows, settings.updates)
 
-    for _ in range(settings.updates if rows else 0):
+    for epoch in range(settings.updates if rows else 0):
         for number, pack in enumerate(packs):
             new = _pack_logprobs(agent, pack, rows, settings)  # [own tokens]
-            old = old_logprobs.setdefault(number, new.detach())  # from before the first update
-            advantages, samplers = [], []
-            for i in pack.paths:
-                advantages += rows[i].advantages
-                samplers += rows[i].logprobs
+            if epoch == 0:
+                old_logprobs.append(new.detach())
+            advantages = [advantage for i in pack.paths for advantage in rows[i].advantages]
             loss, clipped = grpo.clipped_loss(
                 new,
-                old,
+                old_logprobs[number],
                 new.new_tensor(advantages),
                 total_tokens=total_tokens,
                 clip=settings.clip,
                 clip_high=settings.clip_high,
             )
             loss.backward()
-            sampler_gap = (old - new.new_tensor(samplers)).abs().sum()
-            health += torch.stack([loss.detach(), clipped, sampler_gap])
+            health.add_pack(pack, old_logprobs[number], loss, clipped)
 
         norm = torch.nn.utils.clip_grad_norm_(agent.model.parameters(), max_norm=1.0)
-        if norm.isfinite():
+        if norm.isfinite():  # one NaN would ruin the weights and Adam's state for good
             optimiser.step()
-            grad_norm = norm.item()
-        else:  # one NaN would ruin the weights and Adam's state for good
-            skipped += 1
         optimiser.zero_grad()
-
-    scored = max(1, sum(len(row.advantages) for row in rows))
-    mean_loss, clips, gap = (health.nan_to_num() / settings.updates).tolist()
-    return {
-        "loss": mean_loss,
-        "clip_share": clips / scored,
-        "sampler_gap": gap / scored,
-        "grad_norm": grad_norm,
-        "skipped": skipped,
-    }
+        health.add_step(norm)
+    return health.figures()
 
 
 @torch.no_grad()

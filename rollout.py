@@ -58,6 +58,7 @@ class Tags:
     closing: str
 
     def wrap(self, text: str) -> str:
+        """A closing mark inside `text` is broken by a space, or becomes one if it is too short."""
         inert = f"{self.closing[0]} {self.closing[1:]}" if self.closing[1:] else " "
         return self.opening + text.replace(self.closing, inert) + self.closing
 
@@ -432,10 +433,9 @@ def _sample(
         return []
     # Some chat templates open the thought themselves.
     in_thought = agent.decode(rows[0].ids[-4:]).rstrip().endswith(_THOUGHT.opening)
-    last_characters = {team.task.call.closing[-1], team.task.reply.closing[-1], "~", "\ufffd"}
-
-    def text_of(ids: list[int]) -> str:
-        return _THOUGHT.opening * in_thought + agent.decode(ids)
+    prefix = _THOUGHT.opening if in_thought else ""
+    last_characters = {team.task.call.closing[-1], team.task.reply.closing[-1]}
+    last_characters |= {"~", "\ufffd"}  # Markdown's other fence, and a piece of any character
 
     @cache
     def may_close(token: int) -> bool:
@@ -444,7 +444,7 @@ def _sample(
     def stop(ids: list[int]) -> bool:
         # Decoding at every token would be slow. When we do, we search all of the new text:
         # a closing mark can span tokens, and a token can run past it.
-        return any(map(may_close, ids[-2:])) and is_done(text_of(ids))
+        return any(map(may_close, ids[-2:])) and is_done(prefix + agent.decode(ids))
 
     with agent.autocast():
         samples = generate(
@@ -460,7 +460,7 @@ def _sample(
             cache_tokens=team.cache_tokens,
             pack_tokens=team.pack_tokens,
         )
-    return [(sample, text_of(sample.ids)) for sample in samples]
+    return [(sample, prefix + agent.decode(sample.ids)) for sample in samples]
 
 
 def _grade(task: Task, leaves: list[Leaf]) -> None:

@@ -1,5 +1,6 @@
 """A task of your own: another tool, another call syntax, and answers that are words.
 
+    pip install .
     python examples/own_task.py codes        # writes codes/train.csv and codes/test.csv
     msarl train --preset tiny --task examples/own_task.py --out runs/codes --warm-steps 300 \\
         --helper-warm-steps 300 --train-data codes/train.csv --warm-data codes/train.csv \\

@@ -123,6 +123,8 @@ def load_team(
     settings: Settings, sandbox: Sandbox | None = None, task: Task = MATHS, *, training: bool = True
 ) -> Team:
     """The agents and limits that `settings` name. `sandbox` is the tool of a task that has none."""
+    if isinstance(sandbox, Task):
+        raise TypeError("load_team's second argument is a Sandbox: write task=...")
     transformers.logging.disable_progress_bar()
     device = machine.pick_device(settings.device)
     bf16 = settings.bf16 and machine.has_bf16(device)

@@ -8,7 +8,7 @@ import data
 from data import Problem
 from msarl_kit import toy, transcripts
 from msarl_kit.display import notice
-from msarl_kit.settings import Settings
+from msarl_kit.settings import PRESETS, Settings, flag, preset
 from rollout import MATHS, Task, Team, reasoner_prompt
 
 
@@ -34,6 +34,7 @@ def sample(problems: list[Problem], limit: int | None) -> list[Problem]:
 
 def load_problems(settings: Settings, task: Task = MATHS) -> Problems:
     """A run's `training` and `held_out` problems, and what its warm start imitates."""
+    _warn_of_a_presets_problems(settings, task)
     scorable = load(settings.eval_data)  # `eval` scores all of it, so none may be learnt from
     training = data.without(load(settings.train_data), scorable)
     if not training:
@@ -48,6 +49,15 @@ def load_problems(settings: Settings, task: Task = MATHS) -> Problems:
     return Problems(training, sample(scorable, settings.eval_size), examples, taught)
 
 
+def _warn_of_a_presets_problems(settings: Settings, task: Task) -> None:
+    if task.is_right is MATHS.is_right:
+        return
+    for key in ("train_data", "eval_data"):
+        name = getattr(settings, key)
+        if any(name == getattr(preset(each), key) for each in PRESETS):
+            notice(f"{flag(key)} is {name}, a preset's maths problems. Do they suit your task?")
+
+
 def _worked(
     scorable: list[Problem], settings: Settings, task: Task
 ) -> tuple[list[transcripts.Example], list[Problem]]:
@@ -59,7 +69,10 @@ def _worked(
         max_calls = 0 if settings.mode == "cot" else settings.max_calls
         return transcripts.usable(name, source, task, max_calls), []
     if task.tool is not None and task.call != MATHS.call:
-        raise ValueError(f"--warm-data {name} has no transcripts in this task's own format")
+        raise ValueError(
+            f"--warm-data {name} has no transcripts in this task's own format: "
+            "name a file that has, or add --warm-data '' --warm-steps 0"
+        )
     if toy.is_set(name):
         return [], source
     noted = [problem for problem in source if noted_steps(problem)]

@@ -13,7 +13,7 @@ from msarl_kit.display import chunks, notice, progress, show, show_tree
 from msarl_kit.runs import Run
 from msarl_kit.scores import figures, mean, paired
 from msarl_kit.settings import tree_shape
-from rollout import Leaf, Row, Team, rollout
+from rollout import MATHS, Leaf, Row, Team, rollout
 
 _PATIENCE = 10  # steps with no gradient before we say so
 _ROWS_A_BATCH = 512  # the cache bounds the memory; this only makes the bar move
@@ -118,10 +118,10 @@ def log_evaluation(run: Run, team: Team, answers: list[Leaf], sampled: list[Leaf
         line += f", {row['helper_accuracy']:.1%} where the output held the answer"
     tqdm.write(f"step {run.step}: {line}")
     if run.step == 0 and team.tool and not any(leaf.calls for leaf in answers + sampled):
-        notice(
-            "The Reasoner never called the tool, so RL cannot teach it to, nor teach a Helper: "
-            "warm-start it, as with --warm-data tora_gsm8k --warm-steps 40."
-        )
+        cure = "give it more --warm-steps, on --warm-data whose transcripts make calls"
+        if team.task.call == MATHS.call and not run.settings.warm_steps:
+            cure = "warm-start it, as with --warm-data tora_gsm8k --warm-steps 40"
+        notice(f"The Reasoner never called the tool, so RL cannot teach it or a Helper: {cure}.")
     pictures.curves([run.folder], run.folder / "curves.png")
 
 

@@ -50,9 +50,10 @@ def usable(name: str, problems: list[Problem], task: Task, max_calls: int) -> li
             example = parse(problem, task)
             answer = task.find_answer(example.turns)
             if len(example.outputs) > max_calls:
-                raise Unusable(f"with more calls than the {max_calls} that this run allows")
+                cap = f"--max-calls {max_calls}" if max_calls else "--mode cot"
+                raise Unusable(f"with more calls than {cap} allows")
             if answer is None:
-                raise Unusable("with no answer in the transcript")
+                raise Unusable("with no answer that this run's --task can find")
             if not task.solves(answer, problem):
                 raise Unusable("whose transcript ends on a wrong answer")
             examples.append(example)
@@ -78,15 +79,22 @@ def share(turn: str, output: str, task: Task) -> tuple[list[str], str]:
     prose = turn[: call.start] if call else turn
     prose = prose.partition(task.reply.closing)[0]
     sentences = _sentences(prose)
-    results = _numbers(output) or _words(output)
-    using = [i for i, text in enumerate(sentences) if results & (_numbers(text) | _words(text))]
-    said = sentences[: using[0] + 1 if using else 1]
+    said = sentences[: _first_to_use(output, sentences) + 1]
     rest = turn[len("".join(said)) :]
     if not call and task.answer(rest) is None:
         answering = [i for i, text in enumerate(said) if task.answer(text) is not None]
         start = answering[-1] if answering else 0
         rest = "".join(said[start:]) + rest
     return [_unboxed(sentence) for sentence in said], rest.strip()
+
+
+def _first_to_use(output: str, sentences: list[str]) -> int:
+    """The first sentence that shares a number with the output; failing that, a word; or else 0."""
+    for items_in in (_numbers, _words):
+        for place, sentence in enumerate(sentences):
+            if items_in(output) & items_in(sentence):
+                return place
+    return 0
 
 
 def _sentences(text: str) -> list[str]:

@@ -235,3 +235,18 @@ def test_accuracy_rises_under_rl_unless_the_helper_is_frozen(tmp_path, freeze):
     before, after = (row for row in metrics(tmp_path) if row["split"] == "eval")
     for key in ("accuracy", "helper_accuracy"):
         assert abs(after[key] - before[key]) < 0.05 if freeze else after[key] > before[key] + 0.15
+
+
+def test_a_loop_that_misuses_its_parts_is_told_how():
+    settings = quick(m=2, n=2, mode="cot")
+    team = msarl.load_team(settings)
+    optimiser = msarl.adam(team.reasoner, 1e-3)
+    leaves = msarl.rollout(team, problems.load("toy_dev", 4), m=3)
+    with pytest.raises(ValueError, match="m=4, n=1"):
+        msarl.score(leaves, settings)
+    with pytest.raises(ValueError, match="call `score`"):
+        msarl.update(team.reasoner, optimiser, [leaf.reasoner for leaf in leaves], settings)
+    by_hand = msarl.Row([1, 2, 3], [False, True, True]).with_advantage(1.0)
+    before = sum(msarl.logprobs(team.reasoner, [by_hand], settings)[0])
+    msarl.update(team.reasoner, optimiser, [by_hand], settings)
+    assert sum(msarl.logprobs(team.reasoner, [by_hand], settings)[0]) > before
