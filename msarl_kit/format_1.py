@@ -13,8 +13,11 @@ from msarl_kit.settings import Settings
 from rollout import Team
 
 # (then, now) for each value that a preset has changed since.
-_MOVED: dict[str, list[tuple[float, float]]] = {
-    "turn_tokens": [(1024, 2048)],
+_MOVED: dict[str, list[tuple[object, object]]] = {
+    "turn_tokens": [(1024, 2048), (64, 256)],
+    "helper_tokens": [(24, 32)],
+    "context": [(512, 768)],
+    "warm_data": [("gsm8k_train", "tora_gsm8k")],
     "timeout": [(2.0, 5.0)],
     "warm_steps": [(40, 50), (1000, 2000)],
 }

@@ -2,6 +2,7 @@
 
 import random
 import re
+from dataclasses import replace
 from typing import NamedTuple
 
 import data
@@ -63,6 +64,9 @@ def _worked(
 ) -> tuple[list[transcripts.Example], list[Problem]]:
     name = settings.warm_data
     source = data.without(load(name), scorable)
+    if name == "tora_gsm8k" and (settings.mode == "cot" or not source):
+        notice("ToRA's transcripts call a tool on GSM8K test, so this run imitates gsm8k_train.")
+        return _worked(scorable, replace(settings, warm_data="gsm8k_train"), task)
     if not source:
         raise ValueError(f"every problem of --warm-data {name} is also in --eval-data")
     if any(problem.transcript for problem in source):

@@ -114,3 +114,20 @@ def test_with_no_warm_data_the_helper_learns_what_the_lone_reasoner_says(box, mo
     team = msarl.load_team(settings, box)
     row = next(lessons.Course(team, settings, Problems([Problem("q", "2")], [], [], [])).rows_for("helper"))
     assert marked(team.helper, row).endswith("<|go|>«The root is 2.<|end|>»")
+
+
+@pytest.mark.parametrize("changes, transcripts", [({}, True), ({"mode": "cot"}, False), ({"eval_data": "gsm8k"}, False)])
+def test_smol_imitates_gsm8ks_notes_where_toras_transcripts_cannot_serve(tmp_path, monkeypatch, changes, transcripts):
+    transcript = "```python\nprint(2 + 3)\n```\n```output\n5\n```\nSo \\boxed{5}."
+    files = {
+        "tora_gsm8k": {"question": "Add 2 and 3.", "gt": "5", "code": [transcript]},
+        "gsm8k_test": {"question": "Add 2 and 3.", "answer": "#### 5"},
+        "gsm8k_train": {"question": "Halve 48.", "answer": "<<48/2=24>>24\n#### 24"},
+        "amc23": {"question": "Double 4.", "answer": "8"},
+    }
+    for name, row in files.items():
+        (tmp_path / f"{name}.jsonl").write_text(json.dumps(row))
+    monkeypatch.setenv("MSARL_DATA", str(tmp_path))
+    found = msarl.load_problems(msarl.preset("smol", **{"train_data": "gsm8k_train", "eval_data": "amc23"} | changes))
+    assert [each.question for each in found.examples] == ["Add 2 and 3."] * transcripts
+    assert [each.question for each in found.taught] == ["Halve 48."] * (not transcripts)
