@@ -113,6 +113,16 @@ def _is_readable(module: Any) -> bool:
     return type(module) is nn.Linear  # a subclass may be quantised
 
 
+def _product(weight: Tensor, bias: Tensor | None) -> Callable[[Tensor], Tensor]:
+    """x -> x W^T + b. In bf16, a CPU would lay W out in blocks at every call: do that once."""
+    onednn = torch.ops.mkldnn  # the operators that torch.compile uses for frozen weights
+    can_block = torch.backends.mkldnn.is_available() and onednn._is_mkldnn_bf16_supported()
+    if not (can_block and weight.is_cpu and weight.dtype == torch.bfloat16):
+        return partial(linear, weight=weight, bias=bias)
+    blocked = onednn._reorder_linear_weight(weight, 64)  # for about so many rows
+    return lambda x: onednn._linear_pointwise(x.bfloat16(), blocked, bias, "none", [], "")
+
+
 def _fuse(modules: list[Any], dtype: torch.dtype) -> Callable[[Tensor], Tensor]:
     """Linear layers that read the same input, as one product with their outputs side by side."""
     weights, biases = [], []
@@ -124,7 +134,7 @@ def _fuse(modules: list[Any], dtype: torch.dtype) -> Callable[[Tensor], Tensor]:
         biases.append(weight.new_zeros(len(weight)) if base.bias is None else base.bias)
     weight = torch.cat(weights) if len(weights) > 1 else weights[0]
     bias = torch.cat(biases).to(dtype)
-    return partial(linear, weight=weight, bias=bias if bias.any() else None)
+    return _product(weight, bias if bias.any() else None)
 
 
 def _norm(module: Any, x: Tensor) -> Tensor:

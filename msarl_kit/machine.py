@@ -205,7 +205,7 @@ class Choice(NamedTuple):
 CHOICES = [
     Choice("paper", {}, card=75, disk=88),
     Choice("paper", {"lora": 16, "cache_tokens": 2**18}, card=21, disk=22),  # a "24 GB" card
-    Choice("smol", {}, card=7, disk=8),
+    Choice("smol", {"recompute": True}, card=7, disk=8),  # unless `recomputes` finds room
     Choice("tiny", {}, card=0, disk=0),
 ]
 

@@ -85,7 +85,7 @@ PRESETS: dict[str, dict[str, Any]] = {
         turn_tokens=256, helper_tokens=32, context=768, timeout=2.0,
         steps=20, lr=3e-5, helper_lr=3e-5,
         warm_data="tora_gsm8k", warm_steps=40, helper_warm_steps=10, warm_batch=8, warm_lr=2e-4,
-        cache_tokens=2**15, pack_tokens=1024, recompute=False, eval_every=0, save_every=10,
+        cache_tokens=2**15, pack_tokens=2048, recompute=False, eval_every=0, save_every=10,
     ),
     "tiny": dict(
         model="toy", train_data="toy_train", eval_data="toy_test",

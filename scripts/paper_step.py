@@ -18,12 +18,14 @@ import time
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import partial
 from itertools import count
 from pathlib import Path
 from typing import Any
 from unittest.mock import patch
 
 import torch
+from torch.nn.functional import linear
 from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
@@ -236,6 +238,7 @@ def operators_a_layer() -> int:
     """What one more layer adds to one more decode step, under autocast and with CUDA's kernels."""
     as_on_a_gpu: dict[str, Any] = {
         "rms_norm": lambda x, *_: x.clone(),  # one kernel there, and several on a CPU
+        "_product": lambda weight, bias: partial(linear, weight=weight, bias=bias),
         "_attention_by_products": named(generate, "_attention", "_attention"),
     }
     added = []

@@ -283,6 +283,14 @@ def test_autocast_stays_close_to_transformers(family, kind):
     assert_match(model, prompts, samples, tolerance=0.15)
 
 
+@pytest.mark.parametrize("rows", [1, 70])
+def test_a_bf16_product_equals_fp32_on_strided_input(rows):
+    torch.manual_seed(0)
+    weight, bias, x = torch.randn(50, 24).bfloat16(), torch.randn(50).bfloat16(), torch.randn(rows, 48).bfloat16()[:, :24]
+    expected = x.float() @ weight.float().T + bias
+    assert torch.allclose(module._product(weight, bias)(x).float(), expected, rtol=0.01, atol=0.01)
+
+
 def test_adapters_add_no_operator_to_a_decode_step():
     def operators(model):
         cache = _Cache(model, tokens=32, rows=1, length=4)

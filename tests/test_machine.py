@@ -61,7 +61,7 @@ def test_layers_are_recomputed_only_where_memory_is_short(card, gib, lora, recom
 def test_the_choice_follows_the_card_and_the_disk():
     machines = [(0, 500), (12, 500), (22, 500), (79, 500), (79, 60), (79, 10), (79, 1)]
     picks = [machine.choose(*each)[0] for each in machines]
-    assert [pick.preset + "+" * bool(pick.changes) for pick in picks] == [
+    assert [pick.preset + "+" * ("lora" in pick.changes) for pick in picks] == [
         "tiny", "smol", "paper+", "paper", "paper+", "smol", "tiny",
     ]  # fmt: skip
     assert "the disk has 60 GiB and a larger run needs 88" in machine.choose(79, 60)[1]
