@@ -297,7 +297,11 @@ class Turn(NamedTuple):
 
 @dataclass(kw_only=True)
 class Leaf:
-    """One path from the question to an answer."""
+    """One path from the question to an answer.
+
+    While it grows, its last turn says who speaks next: the tool after the Reasoner's call, the
+    Helper after the tool, and the Reasoner after the Helper or the cap.
+    """
 
     problem: Problem
     reasoner: Row
