@@ -81,7 +81,7 @@ PRESETS: dict[str, dict[str, Any]] = {
     "smol": dict(
         model="HuggingFaceTB/SmolLM2-135M-Instruct",
         train_data="svamp_train", eval_data="svamp_test",
-        questions=8, m=8, n=2, temperature=1.0, top_p=1.0,
+        questions=8, m=8, n=2,
         turn_tokens=256, helper_tokens=32, context=768, timeout=2.0,
         steps=20, lr=3e-5, helper_lr=3e-5,
         warm_data="tora_gsm8k", warm_steps=40, helper_warm_steps=10, warm_batch=8, warm_lr=2e-4,

@@ -47,6 +47,7 @@ def main(out: Path) -> None:
     write_rows(out / "worked.jsonl", worked_examples())
     settings = msarl.preset("smol", mode="tool", otc="group", m=4, eval_size=40, save_every=0)
     settings = replace(settings, turn_tokens=64, context=512, pack_tokens=512)  # the rows are short
+    settings = replace(settings, temperature=1.0, top_p=1.0)
     warm = replace(settings, warm_data=str(out / "worked.jsonl"), warm_steps=20)
     msarl.train(replace(warm, steps=0, eval_size=1), out / "warm")
     settings = replace(settings, model=str(out / "warm/reasoner"), warm_steps=0, steps=STEPS)
