@@ -37,8 +37,8 @@ def subtracting_solves(question: str, gold: str) -> bool:
 
 def main(run: Path) -> None:
     paths = sorted(run.glob("eval/step_*.jsonl"), key=lambda path: int(path.stem[len("step_") :]))
-    if not paths:
-        sys.exit(f"{run} holds no evaluation")
+    if len(paths) < 2:
+        sys.exit(f"{run} does not hold an evaluation before RL and one after")
     before, after = read_rows(paths[0]), read_rows(paths[-1])
     baseline = [subtracting_solves(row["question"], row["gold"]) for row in before]
     columns = [baseline, [row["correct"] for row in before], [row["correct"] for row in after]]
@@ -54,4 +54,6 @@ def main(run: Path) -> None:
 
 
 if __name__ == "__main__":
+    if len(sys.argv) != 2:
+        sys.exit(__doc__)
     main(Path(sys.argv[1]))

@@ -22,9 +22,11 @@ HEADER += ["tokens, thousands", "RL seconds", "less the first (95% interval)"]
 
 
 def first_and_last_evaluations(run: Path) -> tuple[Rows, Rows]:
-    last_step = folders.read_rows(run / "metrics.jsonl")[-1]["step"]
-    before, after = (folders.read_rows(run / f"eval/step_{step}.jsonl") for step in (0, last_step))
-    return before, after
+    last_step = folders.describe(run)["settings"]["steps"]
+    before, after = (run / f"eval/step_{step}.jsonl" for step in (0, last_step))
+    if not after.exists():
+        sys.exit(f"{run} has not finished: it has no evaluation at step {last_step}")
+    return folders.read_rows(before), folders.read_rows(after)
 
 
 def gain(before: Rows, after: Rows) -> str:
