@@ -116,8 +116,9 @@ def _is_readable(module: Any) -> bool:
 def _product(weight: Tensor, bias: Tensor | None) -> Callable[[Tensor], Tensor]:
     """x -> x W^T + b. In bf16, a CPU would lay W out in blocks at every call: do that once."""
     onednn = torch.ops.mkldnn  # the operators that torch.compile uses for frozen weights
-    can_block = torch.backends.mkldnn.is_available() and onednn._is_mkldnn_bf16_supported()
-    if not (can_block and weight.is_cpu and weight.dtype == torch.bfloat16):
+    is_cpu_bf16 = weight.is_cpu and weight.dtype == torch.bfloat16
+    has_onednn = torch.backends.mkldnn.is_available()
+    if not (is_cpu_bf16 and has_onednn and onednn._is_mkldnn_bf16_supported()):
         return partial(linear, weight=weight, bias=bias)
     blocked = onednn._reorder_linear_weight(weight, 64)  # for about so many rows
     return lambda x: onednn._linear_pointwise(x.bfloat16(), blocked, bias, "none", [], "")

@@ -13,8 +13,9 @@ from statistics import fmean
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
 
+from compare import first_and_last_evaluations
+
 import data
-from msarl_kit.folders import read_rows
 
 
 def operations() -> dict[str, str]:
@@ -36,10 +37,7 @@ def subtracting_solves(question: str, gold: str) -> bool:
 
 
 def main(run: Path) -> None:
-    paths = sorted(run.glob("eval/step_*.jsonl"), key=lambda path: int(path.stem[len("step_") :]))
-    if len(paths) < 2:
-        sys.exit(f"{run} does not hold an evaluation before RL and one after")
-    before, after = read_rows(paths[0]), read_rows(paths[-1])
+    before, after = first_and_last_evaluations(run)
     baseline = [subtracting_solves(row["question"], row["gold"]) for row in before]
     columns = [baseline, [row["correct"] for row in before], [row["correct"] for row in after]]
     operation_of = operations()

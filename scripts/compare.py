@@ -32,7 +32,8 @@ def first_and_last_evaluations(run: Path) -> tuple[Rows, Rows]:
 def gain(before: Rows, after: Rows) -> str:
     if [row["question"] for row in before] != [row["question"] for row in after]:
         return ""
-    return "{:+.1f} ({:+.1f} to {:+.1f})".format(*paired(before, after)).replace("-", "−")
+    points, low, high = paired(before, after)
+    return f"{points:+.1f} ({low:+.1f} to {high:+.1f})".replace("-", "−")
 
 
 def cost(run: Path) -> tuple[float, float]:

@@ -23,6 +23,8 @@ import torch
 ROOT = Path(__file__).parents[1]
 sys.path.insert(0, str(ROOT))
 
+from compare import cost
+
 import msarl
 from msarl_kit import pictures, problems
 from msarl_kit.folders import read_rows, save_trajectories
@@ -94,7 +96,8 @@ def arms_from(out: Path, start: str, seed: int) -> None:
         if not (trained / "misdelivered.jsonl").exists():
             evaluate(trained, base, "misdelivered.jsonl", misdeliver=True)
         # Imitation goes on for as many seconds as RL took, on freshly drawn examples.
-        steps = round(settings.warm_steps * rl_seconds(trained) / warm_seconds)
+        _, rl_seconds = cost(trained)
+        steps = round(settings.warm_steps * rl_seconds / warm_seconds)
         more = replace(base, steps=0, seed=seed + 1000, warm_steps=steps, helper_warm_steps=steps)
         run(out / f"more-imitation-{seed}", more)
 
@@ -104,13 +107,6 @@ def arms_from(out: Path, start: str, seed: int) -> None:
 
 def training(folder: Path) -> Rows:
     return [row for row in read_rows(folder / "metrics.jsonl") if row["split"] == "train"]
-
-
-def rl_seconds(folder: Path) -> float:
-    total = 0.0
-    for row in training(folder):
-        total += sum(value for key, value in row.items() if key.startswith("seconds"))
-    return total
 
 
 def spread(values: list[float], digits: int) -> str:
@@ -140,8 +136,7 @@ def report(out: Path, seeds: range) -> None:
         return [out / f"{name}-{seed}" / file for seed in seeds]
 
     def main_cells(arm: str) -> list[str]:
-        folders = files(arm, "")
-        tokens = [256 * sum(row["tokens"] for row in training(folder)) / 1e3 for folder in folders]
+        tokens = [cost(folder)[0] / 1000 for folder in files(arm, "")]
         return [
             over_seeds(files(f"warm-{ARMS[arm][0]}"), "correct"),
             over_seeds(files(arm), "correct"),

@@ -64,6 +64,7 @@ def test_the_choice_follows_the_card_and_the_disk():
     assert [pick.preset + "+" * ("lora" in pick.changes) for pick in picks] == [
         "tiny", "smol", "paper+", "paper", "paper+", "smol", "tiny",
     ]  # fmt: skip
+    assert (picks[1].changes, picks[0].changes, picks[3].changes) == ({"recompute": True}, {}, {})
     assert "the disk has 60 GiB and a larger run needs 88" in machine.choose(79, 60)[1]
 
 
