@@ -187,12 +187,19 @@ def test_opening_a_run_never_runs_its_code(tmp_path):
     assert not (tmp_path / "ran").exists()
 
 
-def test_a_format_1_folder_opens_whole(tmp_path, monkeypatch, capsys):
-    """Released: never regenerate format_1.zip. A later format must migrate it."""
-    zipfile.ZipFile(ROOT / "tests/format_1.zip").extractall(tmp_path)
+@pytest.mark.parametrize("version", range(1, folders.FORMAT + 1))
+def test_a_stored_folder_of_each_format_opens_whole(tmp_path, monkeypatch, capsys, version):
+    """Released: never regenerate a format_N.zip. A later format must migrate it."""
+    zipfile.ZipFile(ROOT / f"tests/format_{version}.zip").extractall(tmp_path)
     monkeypatch.chdir(tmp_path)
     run = tmp_path / "run"
     settings, log, before = msarl.Settings(**folders.describe(run)["settings"]), metrics(run), state(run)
+    assert folders.describe(run)["format"] == version
+    command("eval", "run", "--out", "scores")
+    assert json.loads((tmp_path / "scores/summary.json").read_text())["results"]["test.csv"]["pass@1"] == log[-1]["accuracy"]
+    command("plot", "run", "--out", "curves.png")
+    assert (tmp_path / "curves.png").stat().st_size
+
     exported = (run / "helper/model.safetensors").read_bytes()
     shutil.rmtree(run / "helper")
     msarl.train(settings, run, reward=length_reward)
