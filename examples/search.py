@@ -20,6 +20,7 @@ from pathlib import Path
 from typing import Any
 
 import data
+import grpo
 import msarl
 from rollout import Leaf, Tags, Task
 
@@ -90,6 +91,12 @@ def word_f1(leaf: Leaf) -> float:
     said = Counter(normalised(leaf.answer or ""))
     gold = Counter(normalised(leaf.problem.answer))
     return 2 * (said & gold).total() / max(1, said.total() + gold.total())
+
+
+def word_f1_with_otc(leaf: Leaf) -> float:
+    """A call halves the reward. The `otc` setting would charge exact matches alone, so that a
+    near miss could earn more than a right answer."""
+    return word_f1(leaf) * grpo.otc_factor(leaf.calls, c=1)
 
 
 def search_task(search: Callable[[str, int], str], sentences: int) -> Task:
@@ -171,10 +178,10 @@ def main(args: argparse.Namespace, **changes: Any) -> None:
         eval_data=save(folder / f"{args.split}.jsonl", held_out),
         warm_data=save(folder / "worked.jsonl", examples),
         seed=args.seed,
-        otc="group" if args.otc else "off",
         **SETTINGS | ARMS[args.arm] | changes,
     )
-    msarl.train(settings, args.out, task=search_task(index.search, args.sentences), reward=word_f1)
+    task = search_task(index.search, args.sentences)
+    msarl.train(settings, args.out, task=task, reward=word_f1_with_otc if args.otc else word_f1)
 
 
 def parser() -> argparse.ArgumentParser:
@@ -184,7 +191,7 @@ def parser() -> argparse.ArgumentParser:
     flags.add_argument("--arm", choices=list(ARMS), default="two", help="two agents, or a control")
     flags.add_argument("--sentences", type=int, default=2, help="how many a search returns")
     flags.add_argument("--passages", action="store_true", help="half the questions get theirs")
-    flags.add_argument("--otc", action="store_true", help="charge for needless searches")
+    flags.add_argument("--otc", action="store_true", help="charge for each search")
     flags.add_argument("--split", choices=["test", "dev"], default="test", help="tune on dev")
     return flags
 

@@ -115,7 +115,9 @@ def test_bm25_and_f1_match_worked_values():
     assert index.search("Do owls hunt?", 2) == "Owls hunt.\nCats hunt." and index.search("emu", 2) == ""
     assert index.weights["owls"][0] == pytest.approx(math.log(1 + 2.5 / 1.5))
     leaf = Leaf(problem=Problem("q", "The Denver Broncos"), reasoner=Row(), answer="broncos!")
-    assert search["word_f1"](leaf) == pytest.approx(2 / 3)
+    assert search["word_f1"](leaf) == search["word_f1_with_otc"](leaf) == pytest.approx(2 / 3)
+    leaf.calls = 1
+    assert search["word_f1_with_otc"](leaf) == pytest.approx(1 / 3)  # cos(pi / 3) of it
 
 
 @pytest.mark.parametrize("arguments", ["--arm one", "--passages --otc"])
