@@ -18,7 +18,8 @@ from rollout import MATHS
 
 QUESTION = "Question: A tray holds 12 eggs. Mia buys 3 trays and breaks 5 eggs. How many are left?"
 ENDING = "The answer is \\boxed{31}."
-WITH_CODE = f"""Solve the problem with a short Python program. Then box the answer. For example:
+WITH_CODE = f"""You are a Python programmer. Always begin your reply with a ```python code block \
+that prints the answer. Never calculate by hand. Then box the answer. For example:
 
 {QUESTION}
 ```python
