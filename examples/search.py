@@ -29,7 +29,7 @@ REPLY = Tags("<result>", "</result>")
 ANSWER = Tags("<answer>", "</answer>")
 WORKED_EXAMPLES = 48
 SETTINGS: dict[str, Any] = dict(
-    questions=24, m=2, n=4, steps=20, lr=3e-5, helper_lr=3e-5, temperature=1.0, top_p=1.0,
+    questions=24, m=2, n=4, lr=3e-5, helper_lr=3e-5, temperature=1.0, top_p=1.0,
     turn_tokens=48, helper_tokens=16, context=1024, cache_tokens=2**16,
     warm_steps=12, helper_warm_steps=12, warm_batch=4, warm_lr=2e-4,
 )  # fmt: skip
@@ -38,7 +38,7 @@ ARMS: dict[str, dict[str, Any]] = {
     "one": dict(mode="tool", warm_steps=24),  # as many supervised steps as two agents have
     "frozen": dict(freeze_helper=True),
     "flat": dict(flat_advantage=True),
-    # In place of RL, worked examples for as many questions as RL would see.
+    # In place of RL, worked examples for as many questions as 20 steps would see.
     "imitation": dict(steps=0, warm_steps=120, helper_warm_steps=120),
 }
 
@@ -178,7 +178,7 @@ def main(args: argparse.Namespace, **changes: Any) -> None:
         eval_data=save(folder / f"{args.split}.jsonl", held_out),
         warm_data=save(folder / "worked.jsonl", examples),
         seed=args.seed,
-        **SETTINGS | ARMS[args.arm] | changes,
+        **SETTINGS | {"steps": args.steps} | ARMS[args.arm] | changes,
     )
     task = search_task(index.search, args.sentences)
     msarl.train(settings, args.out, task=task, reward=word_f1_with_otc if args.otc else word_f1)
@@ -189,6 +189,7 @@ def parser() -> argparse.ArgumentParser:
     flags.add_argument("--seed", type=int, default=0)
     flags.add_argument("--out", type=Path, default=Path("runs/search"))
     flags.add_argument("--arm", choices=list(ARMS), default="two", help="two agents, or a control")
+    flags.add_argument("--steps", type=int, default=20, help="of RL")
     flags.add_argument("--sentences", type=int, default=2, help="how many a search returns")
     flags.add_argument("--passages", action="store_true", help="half the questions get theirs")
     flags.add_argument("--otc", action="store_true", help="charge for each search")
