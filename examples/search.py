@@ -115,6 +115,10 @@ def search_task(search: Callable[[str, int], str], sentences: int) -> Task:
 # ---- The problems ----
 
 
+def load_articles() -> list[Any]:
+    return json.loads(data.fetch("xquad_en").read_bytes())["data"]
+
+
 def sentences_in(articles: list[Any]) -> list[str]:
     sentences = []
     for article in articles:
@@ -160,7 +164,7 @@ def save(path: Path, rows: list[dict[str, str]]) -> str:
 
 
 def main(args: argparse.Namespace, **changes: Any) -> None:
-    articles = json.loads(data.fetch("xquad_en").read_bytes())["data"]
+    articles = load_articles()
     index = BM25(sentences_in(articles))
     random.Random(0).shuffle(articles)
     splits = {"test": articles[:12], "dev": articles[12:18], "train": articles[18:]}
