@@ -74,6 +74,7 @@ def draw(arms: dict[str, list[Scores]], path: Path) -> None:
         for run in runs:
             panel.plot(SENTENCES, accuracies([run]), color=mean_line.get_color(), alpha=0.25)
     panel.set(xlabel="sentences a search returns", xticks=SENTENCES)
+    panel.margins(y=0.3)
     panel.set(ylabel="held-out exact match", ylim=(0, None))
     panel.yaxis.set_major_formatter("{x:.0%}")
     panel.legend()
