@@ -122,9 +122,14 @@ class Problem:
     solution: str = ""  # the worked solution, if the data has one
     transcript: str = field(default="", repr=False)  # a worked example, with calls and outputs
     alternatives: tuple[str, ...] = field(default=(), repr=False)  # also right, besides `answer`
+    # The (role, text) of each message that comes before the question, if the row is a chat.
+    messages: tuple[tuple[str, str], ...] = field(default=(), repr=False)
+    row: dict[str, Any] = field(default_factory=dict, repr=False, compare=False)  # every column
 
 
-def load(name_or_path: str | os.PathLike[str]) -> list[Problem]:
+def load(
+    name_or_path: str | os.PathLike[str], *, maths: bool = True, needs_answer: bool = True
+) -> list[Problem]:
     """The problems of a named set or of a file, in the file's order."""
     names = [name for name in _URLS if name != "xquad_en"] + ["svamp_train", "svamp_test"]
     spellings = {_fold(name): name for name in names}

@@ -510,6 +510,7 @@ def generate(
     max_length: int | None = None,  # of a prompt and its sample together; by default the model's
     cache_tokens: int = 2**16,  # the cache's size (one row, if that is more); other prompts wait
     pack_tokens: int = 512,  # prompts are read this many tokens at a time
+    fast: bool = True,
 ) -> list[Sample]:
     """One sample for each prompt, drawn with torch's global random generator."""
     check_supported(model.config)

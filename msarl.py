@@ -21,12 +21,12 @@ from torch.optim import Optimizer
 
 import grpo
 from data import Problem
-from generate import Pack, make_packs, read_pack
 from msarl_kit import cli, lessons, report
 from msarl_kit.display import chunks, progress
 from msarl_kit.fingerprint import seed
 from msarl_kit.health import Health
 from msarl_kit.models import load_team
+from msarl_kit.packs import pack_logprobs, packs_of
 from msarl_kit.problems import Problems, batch_of, load_problems
 from msarl_kit.report import answer_greedily
 from msarl_kit.runs import Run
@@ -147,13 +147,13 @@ def update(
         raise ValueError("every own token needs an advantage: call `score` before `update`")
     total_tokens = sum(len(row.advantages) for row in rows)
     rows = [row for row in rows if any(row.advantages)]  # the others count, but have no gradient
-    packs = _packs_of(rows, settings)
+    packs = packs_of(agent, rows, settings)
     old_logprobs = []  # for each pack, from before the first step
     health = Health(rows, settings.updates)
 
     for epoch in range(settings.updates if rows else 0):
         for number, pack in enumerate(packs):
-            new = _pack_logprobs(agent, pack, rows, settings)  # [own tokens]
+            new = pack_logprobs(agent, pack, rows, settings)  # [own tokens]
             if epoch == 0:
                 old_logprobs.append(new.detach())
             advantages = [advantage for i in pack.paths for advantage in rows[i].advantages]
@@ -180,45 +180,11 @@ def update(
 def logprobs(agent: Agent, rows: list[Row], settings: Settings) -> list[list[float]]:
     """What `agent` makes of each row's own tokens: a reference model's side of a KL penalty."""
     found = {}
-    for pack in _packs_of(rows, settings):
-        values = iter(_pack_logprobs(agent, pack, rows, settings).tolist())
+    for pack in packs_of(agent, rows, settings):
+        values = iter(pack_logprobs(agent, pack, rows, settings).tolist())
         for i in pack.paths:
             found[i] = list(islice(values, sum(rows[i].own)))
     return [found[i] for i in range(len(rows))]
-
-
-def _packs_of(rows: list[Row], settings: Settings) -> list[Pack]:
-    """Micro-batches in which the tokens that rows share are computed once."""
-    sequences = []
-    for row in rows:
-        last_own = max(row.own_positions(), default=0)  # given tokens after it predict nothing
-        sequences.append(row.ids[: last_own + 1])
-    return make_packs(sequences, settings.pack_tokens)
-
-
-def _pack_logprobs(agent: Agent, pack: Pack, rows: list[Row], settings: Settings) -> torch.Tensor:
-    """The log-prob of each own token of a pack's rows, row after row, as if they shared nothing."""
-    distinct: dict[tuple[int, int], int] = {}  # (the state that predicts it, the token) -> number
-    numbers = []
-    for i, path in pack.paths.items():
-        for position in rows[i].own_positions():
-            prediction = (path[position - 1], rows[i].ids[position])
-            numbers.append(distinct.setdefault(prediction, len(distinct)))
-
-    like: dict[str, Any] = dict(dtype=torch.long, device=agent.model.device)
-    states, targets = torch.tensor(list(distinct), **like).view(-1, 2).T
-    with agent.autocast():
-        hidden = read_pack(agent.model, pack, recompute=settings.recompute)  # [tokens, hidden]
-        scored = grpo.token_logprobs(
-            agent.model.lm_head,
-            hidden.index_select(0, states),
-            targets,
-            temperature=settings.temperature,
-            vocab_size=agent.vocab_size,
-        )
-    # A shared token is repeated here, so it weighs as many leaves as lie below it. (The backward
-    # pass of scored[numbers] adds in no fixed order, so with it a continued run would drift.)
-    return scored.index_select(0, torch.tensor(numbers, **like))
 
 
 def warm_start(team: Team, settings: Settings, problems: Problems) -> None:

@@ -167,8 +167,15 @@ class Agent:
     """A language model and its tokenizer. `bf16` computes in bfloat16, whatever the weights are."""
 
     def __init__(
-        self, model: Any, tokenizer: Any, *, bf16: bool = False, thinking: bool = False
+        self,
+        model: Any,
+        tokenizer: Any,
+        *,
+        bf16: bool = False,
+        thinking: bool = False,
+        fast: bool = True,  # False: always use the model's own forward pass and cache
     ) -> None:
+        self.fast = fast
         self.model = model
         self.tokenizer = tokenizer
         self._bf16 = bf16
@@ -255,6 +262,9 @@ class Team:
         if self.helper is None:
             return {"reasoner": self.reasoner}
         return {"reasoner": self.reasoner, "helper": self.helper}
+
+    def without_tool(self) -> "Team":
+        return replace(self, sandbox=None, task=replace(self.task, tool=None))
 
     def context_of(self, agent: Agent) -> int:
         return min(self.context, agent.model.config.max_position_embeddings)
@@ -463,6 +473,7 @@ def _sample(
             max_length=team.context_of(agent),
             cache_tokens=team.cache_tokens,
             pack_tokens=team.pack_tokens,
+            fast=agent.fast,
         )
     return [(sample, prefix + agent.decode(sample.ids)) for sample in samples]
 

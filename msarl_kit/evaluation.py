@@ -89,7 +89,7 @@ def pilot(settings: Settings, task: Task, sets: Sets, samples: int, out: Path) -
     with Sandbox(timeout=settings.timeout) as sandbox:
         team = models.load_team(settings, sandbox, task, training=False)
         problems.warn_of_long(team, questions)
-        for prompt, player in (("r_only", models.without_tool(team)), ("r_code", team)):
+        for prompt, player in (("r_only", team.without_tool()), ("r_code", team)):
             leaves = answer(player, questions, samples)
             folders.save_trajectories(out / f"{prompt}.jsonl", leaves)
             groups[prompt] = chunks(leaves, samples)

@@ -2,7 +2,6 @@
 
 import copy
 import math
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -52,7 +51,7 @@ def _with_adapters(base: Any, rank: int) -> Any:
 
 def names_in(settings: Settings) -> list[str]:
     """The Reasoner's model, and the Helper's if there is one."""
-    if settings.mode == "msarl":
+    if settings.mode == "msarl" and not settings.shared:
         return [settings.model, settings.helper or settings.model]
     return [settings.model]
 
@@ -145,7 +144,7 @@ def load_team(
 
     team = Team(
         reasoner=agents[0],
-        helper=agents[1] if settings.mode == "msarl" else None,
+        helper=agents[-1] if settings.mode == "msarl" else None,
         sandbox=sandbox,
         task=task,
         max_calls=settings.max_calls,
@@ -157,11 +156,7 @@ def load_team(
         cache_tokens=settings.cache_tokens,
         pack_tokens=settings.pack_tokens,
     )
-    return without_tool(team) if settings.mode == "cot" else team
-
-
-def without_tool(team: Team) -> Team:
-    return replace(team, sandbox=None, task=replace(team.task, tool=None))
+    return team.without_tool() if settings.mode == "cot" else team
 
 
 @torch.no_grad()

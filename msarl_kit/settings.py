@@ -19,6 +19,7 @@ class Settings:
         "Qwen/Qwen2.5-Math-1.5B-Instruct", "the Reasoner: a Hub name, a folder, or 'toy'"
     )
     helper: str = _setting("", "the Helper's model, if it is another")
+    shared: bool = _setting(False, "one model plays both the Reasoner and the Helper")
     mode: Literal["msarl", "tool", "cot"] = _setting(
         "msarl", "two agents; one that reads raw output; no tool"
     )
@@ -65,6 +66,9 @@ class Settings:
     # The machine. These are free, or a run that met an out-of-memory error could not go on.
     device: str = _setting("auto", "cpu, cuda, or auto", free=True)
     bf16: bool = _setting(True, "compute in bfloat16 if the hardware has it")
+    fast: bool = _setting(
+        True, "use our sampler and packed update; --no-fast uses the model's own forward", free=True
+    )
     cache_tokens: int = _setting(2**19, "KV cache size: prompts wait for room in it", free=True)
     pack_tokens: int = _setting(4096, "tokens a forward pass, or micro-batch", free=True)
     recompute: bool = _setting(True, "save memory: recompute layers in backward", free=True)
