@@ -76,16 +76,6 @@ def _attention(q: Tensor, k: Tensor, v: Tensor, mask: Tensor) -> Tensor:
         return scaled_dot_product_attention(q, k, v, mask)
 
 
-def _attention_by_products(q: Tensor, k: Tensor, v: Tensor, mask: Tensor) -> Tensor:
-    """The same. For a decode step's few queries, in bf16 on a CPU, this is the faster way."""
-    queries, keys = q.flatten(0, 1), k.flatten(0, 1).mT
-    rounded = queries @ keys
-    # bf16 is too coarse for large scores, so a second product finds what the rounding lost.
-    lost = torch.baddbmm(rounded, queries, keys, beta=-1)
-    scores = (rounded.float() + lost).unflatten(0, q.shape[:2]) / math.sqrt(q.shape[-1])
-    return (scores + mask).softmax(-1).to(v.dtype) @ v
-
-
 def _layer(layer: Any, x: Tensor, rope: Tensor, attend: _Attend) -> Tensor:
     """One layer on x [tokens, hidden], through the model's own modules."""
     attention = layer.self_attn
@@ -113,17 +103,6 @@ def _is_readable(module: Any) -> bool:
     return type(module) is nn.Linear  # a subclass may be quantised
 
 
-def _product(weight: Tensor, bias: Tensor | None) -> Callable[[Tensor], Tensor]:
-    """x -> x W^T + b. In bf16, a CPU would lay W out in blocks at every call: do that once."""
-    onednn = torch.ops.mkldnn  # the operators that torch.compile uses for frozen weights
-    is_cpu_bf16 = weight.is_cpu and weight.dtype == torch.bfloat16
-    has_onednn = torch.backends.mkldnn.is_available()
-    if not (is_cpu_bf16 and has_onednn and onednn._is_mkldnn_bf16_supported()):
-        return partial(linear, weight=weight, bias=bias)
-    blocked = onednn._reorder_linear_weight(weight, 64)  # for about so many rows
-    return lambda x: onednn._linear_pointwise(x.bfloat16(), blocked, bias, "none", [], "")
-
-
 def _fuse(modules: list[Any], dtype: torch.dtype) -> Callable[[Tensor], Tensor]:
     """Linear layers that read the same input, as one product with their outputs side by side."""
     weights, biases = [], []
@@ -135,7 +114,7 @@ def _fuse(modules: list[Any], dtype: torch.dtype) -> Callable[[Tensor], Tensor]:
         biases.append(weight.new_zeros(len(weight)) if base.bias is None else base.bias)
     weight = torch.cat(weights) if len(weights) > 1 else weights[0]
     bias = torch.cat(biases).to(dtype)
-    return _product(weight, bias if bias.any() else None)
+    return partial(linear, weight=weight, bias=bias if bias.any() else None)
 
 
 def _norm(module: Any, x: Tensor) -> Tensor:
@@ -233,20 +212,22 @@ def _tree_attention(pack: Pack, device: torch.device) -> _Attend:
         blocks.append((keys.to(device), visible.to(device)))
 
     def attend(q: Tensor, kv: Tensor) -> Tensor:
-        q = q.unflatten(1, (kv.shape[2], -1))  # [tokens, KV heads, heads that share one, head size]
+        # Each head gets its own copy of the keys and values that it shares. An expanded view would
+        # save memory, but CUDA's kernel then reads the wrong row of the mask (pytorch 191937).
+        kv = kv.repeat_interleave(q.shape[1] // kv.shape[2], dim=2)
         mixed = []
         for block, (keys, visible) in zip(q.split(size), blocks):
             # No key is picked twice, so the backward pass has no sum whose order could vary.
-            seen = kv.index_select(0, keys).permute(1, 2, 0, 3)  # [2, KV heads, keys, head size]
-            k, v = (x[:, None].expand(-1, q.shape[2], -1, -1) for x in seen)
-            mixed.append(_attention(block.movedim(0, 2), k, v, visible).movedim(2, 0))
+            k, v = kv.index_select(0, keys).permute(1, 2, 0, 3)  # each [heads, keys, head size]
+            by_head = _attention(block.transpose(0, 1)[None], k[None], v[None], visible)
+            mixed.append(by_head[0].transpose(0, 1))
         return torch.cat(mixed)
 
     return attend
 
 
-def read_pack(model: _Model, pack: Pack, recompute: bool = False) -> Tensor:
-    """Hidden states [tokens, hidden] of a pack. `recompute` trades memory for a second pass."""
+def forward_pack(model: _Model, pack: Pack, recompute: bool = False) -> Tensor:
+    """Run the model on a pack: [tokens, hidden]. `recompute` saves memory, for a second pass."""
     ids, positions = torch.tensor([pack.ids, pack.positions], device=model.device)
     rope = _rope_table(model, max(pack.positions) + 1)[:, positions]
     attend = _tree_attention(pack, model.device)
@@ -391,14 +372,12 @@ class _Cache:
         columns = torch.arange(self.kv.shape[4], device=self.device)
         unseen = columns > positions[:, None, None, None]  # [rows, 1, 1, width]
         mask = torch.zeros_like(unseen, dtype=self.dtype).masked_fill(unseen, -math.inf)
-        by_products = self.device.type == "cpu" and self.dtype == torch.bfloat16
-        attention = _attention_by_products if by_products else _attention
 
         def attend(cached: Tensor, q: Tensor, kv: Tensor) -> Tensor:
             cached[:, rows, :, positions] = kv
             k, v = cached[:, : len(rows)]
             # Heads that share a KV head pose as several queries of it, so k and v stay in place.
-            return attention(q.unflatten(1, (k.shape[1], -1)), k, v, mask)
+            return _attention(q.unflatten(1, (k.shape[1], -1)), k, v, mask)
 
         return self._forward(tokens, positions, attend)
 

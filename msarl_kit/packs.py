@@ -5,7 +5,7 @@ from typing import Any
 import torch
 
 import grpo
-from generate import Pack, make_packs, read_pack
+from generate import Pack, forward_pack, make_packs
 from msarl_kit.settings import Settings
 from rollout import Agent, Row
 
@@ -31,7 +31,7 @@ def pack_logprobs(agent: Agent, pack: Pack, rows: list[Row], settings: Settings)
     like: dict[str, Any] = dict(dtype=torch.long, device=agent.model.device)
     states, targets = torch.tensor(list(distinct), **like).view(-1, 2).T
     with agent.autocast():
-        hidden = read_pack(agent.model, pack, recompute=settings.recompute)  # [tokens, hidden]
+        hidden = forward_pack(agent.model, pack, recompute=settings.recompute)  # [tokens, hidden]
         scored = grpo.token_logprobs(
             agent.model.lm_head,
             hidden.index_select(0, states),

@@ -10,7 +10,7 @@ from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import generate as module
-from generate import _Cache, _draw, generate, make_packs, read_pack
+from generate import _Cache, _draw, forward_pack, generate, make_packs
 
 FAMILIES = ["Llama", "Qwen2", "Qwen3"]
 
@@ -92,7 +92,7 @@ def test_packed_sequences_equal_their_solo_runs(seed):
     assert sorted(i for pack in packs for i in pack.paths) == list(range(len(sequences)))
     for pack in packs:
         assert len(pack.ids) <= 60
-        hidden = read_pack(model, pack)
+        hidden = forward_pack(model, pack)
         for i, path in pack.paths.items():
             solo = model.model(torch.tensor([sequences[i]])).last_hidden_state[0]
             torch.testing.assert_close(hidden[path], solo, atol=1e-4, rtol=0)
@@ -283,14 +283,6 @@ def test_autocast_stays_close_to_transformers(family, kind):
     assert_match(model, prompts, samples, tolerance=0.15)
 
 
-@pytest.mark.parametrize("rows", [1, 70])
-def test_a_bf16_product_equals_fp32_on_strided_input(rows):
-    torch.manual_seed(0)
-    weight, bias, x = torch.randn(50, 24).bfloat16(), torch.randn(50).bfloat16(), torch.randn(rows, 48).bfloat16()[:, :24]
-    expected = x.float() @ weight.float().T + bias
-    assert torch.allclose(module._product(weight, bias)(x).float(), expected, rtol=0.01, atol=0.01)
-
-
 def test_adapters_add_no_operator_to_a_decode_step():
     def operators(model):
         cache = _Cache(model, tokens=32, rows=1, length=4)
@@ -301,15 +293,6 @@ def test_adapters_add_no_operator_to_a_decode_step():
 
     with torch.no_grad():
         assert operators(wrapped(small_model(), Mergeable)) == operators(small_model())
-
-
-def test_bf16_products_keep_large_scores_apart():
-    torch.manual_seed(0)
-    q, k, v = torch.randn(3, 4, 2, 32, 64).bfloat16()
-    k = k + 100 * torch.randn(64).bfloat16()  # as a key bias does, in Qwen2.5
-    exact = (q.double() @ k.double().mT / 8).softmax(-1) @ v.double()
-    mixed = module._attention_by_products(q, k, v, torch.zeros(32))
-    torch.testing.assert_close(mixed.double(), exact, atol=0.03, rtol=0)
 
 
 # ---- Graphs ----
@@ -383,7 +366,7 @@ def test_a_large_pack_has_the_gradients_of_its_solo_runs(family, recompute):
         return torch.autograd.grad(loss, list(model.model.parameters()))
 
     def packed():
-        hidden = read_pack(model, pack, recompute=recompute)
+        hidden = forward_pack(model, pack, recompute=recompute)
         return gradients(hidden[path] for path in pack.paths.values())
 
     model, sequences = small_model(family), forest(0, run=20)
@@ -396,6 +379,34 @@ def test_a_large_pack_has_the_gradients_of_its_solo_runs(family, recompute):
 def test_a_pack_computes_at_most_twice_the_visible_scores(monkeypatch):
     scores = spy(monkeypatch, module, "_attention", lambda q, k, v, mask: q.shape[2] * k.shape[2])
     pack = make_packs(forest(1, run=300), 4096)[0]  # turns as long as real ones
-    read_pack(small_model(num_hidden_layers=1), pack)
+    forward_pack(small_model(num_hidden_layers=1), pack)
     visible = sum(position + 1 for position in pack.positions)
     assert sum(scores) <= 2 * visible < len(pack.ids) ** 2 and len(scores) <= 8
+
+
+@pytest.fixture
+def shortcut(monkeypatch):
+    """CUDA's memory-efficient attention works in tiles of 64 queries. With no gradient, and keys and values that are
+    expanded over the heads, it gives a last tile of one query the first row of the mask (pytorch issue 191937)."""
+
+    def attention(q, k, v, mask):
+        if q.shape[2] % 64 == 1 and k.stride(1) == v.stride(1) == 0 and not q.requires_grad:
+            mask = torch.cat([mask[..., :-1, :], mask[..., :1, :]], dim=-2)
+        return nn.functional.scaled_dot_product_attention(q, k, v, mask)
+
+    monkeypatch.setattr(module, "scaled_dot_product_attention", attention)
+
+
+@pytest.mark.parametrize("kv_heads", [1, 2, 4])
+def test_prompts_that_end_in_a_tile_of_one_query_match_transformers(shortcut, kv_heads):
+    model = small_model(num_key_value_heads=kv_heads)
+    for length in (65, 129, 193):
+        prompts = [random.Random(length).choices(range(40), k=length)]
+        assert_match(model, prompts, generate(model, prompts, max_new_tokens=2))
+
+
+def test_attention_gets_no_expanded_or_misaligned_view(monkeypatch):
+    views = spy(monkeypatch, module, "_attention", lambda q, k, v, mask: (q, k, v))
+    generate(small_model(), ragged(0) * 2, max_new_tokens=3)
+    for x in (x for call in views for x in call):
+        assert x.stride(-1) == 1 and all(step > 0 and step % 8 == 0 for step in x.stride()[:-1])
