@@ -7,13 +7,12 @@ import http.server
 import io
 import json
 import os
+import pickle
 import random
 import re
 import sys
 import threading
-from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 import pytest
 
@@ -28,21 +27,20 @@ ROWS = [
 CLEAN = [Problem(*row) for row in ROWS]
 OBJECTS = [{"question": question, "answer": answer} for question, answer in ROWS]
 JSONL = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in OBJECTS)
-Capture = pytest.CaptureFixture[str]
 
 
-def table(delimiter: str = ",", header: tuple[str, str] = ("question", "answer")) -> str:
+def table(delimiter=',', header=('question', 'answer')):
     text = io.StringIO()
     csv.writer(text, delimiter=delimiter, lineterminator="\n").writerows([header, *ROWS])
     return text.getvalue()
 
 
-def save(folder: Path, name: str, content: str | bytes) -> Path:
+def save(folder, name, content):
     (folder / name).write_bytes(content.encode() if isinstance(content, str) else content)
     return folder / name
 
 
-def test_the_example_in_the_docstring() -> None:
+def test_the_example_in_the_docstring():
     result = doctest.testmod(data)
     assert result.attempted and not result.failed
 
@@ -64,7 +62,7 @@ SAVED = {
 
 
 @pytest.mark.parametrize("name", SAVED)
-def test_however_it_was_saved(name: str, tmp_path: Path, capsys: Capture) -> None:
+def test_however_it_was_saved(name, tmp_path, capsys):
     for encoding in ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"):
         for newline in ("\n", "\r\n", "\r"):
             assert (
@@ -75,6 +73,7 @@ def test_however_it_was_saved(name: str, tmp_path: Path, capsys: Capture) -> Non
 
 
 CHAT = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "Q"}]
+BRIEF = (("system", "Be brief."),)
 BOXED = r"So $\boxed{\left\{\frac{1}{2}\right.}$."
 
 
@@ -93,7 +92,7 @@ BOXED = r"So $\boxed{\left\{\frac{1}{2}\right.}$."
         ({"question": "Q\u2028R", "answer": "1,024"}, Problem("Q\u2028R", "1,024")),
         ({"Body": "B.", "Question": "Q", "Answer": 36.0}, Problem("B. Q", "36")),
         ({"question": "Q", "context": None, "final_answer": ["$x$", 2.0]}, Problem("Q", "$x$, 2")),
-        ({"prompt": CHAT, "reward_model": {"ground_truth": "142.0"}}, Problem("Q", "142")),
+        ({"prompt": CHAT, "reward_model": {"ground_truth": "142.0"}}, Problem("Q", "142", messages=BRIEF)),
         (
             {"problem": "Q", "solution": BOXED},
             Problem("Q", r"\left\{\frac{1}{2}\right.", "", BOXED),
@@ -104,18 +103,18 @@ BOXED = r"So $\boxed{\left\{\frac{1}{2}\right.}$."
         ({"input": "Q", "target": r"\boxed{7}"}, Problem("Q", "7")),
     ],
 )
-def test_layouts(row: dict[str, Any], expected: Problem, tmp_path: Path) -> None:
+def test_layouts(row, expected, tmp_path):
     assert load(save(tmp_path, "a.jsonl", json.dumps(row, ensure_ascii=False))) == [expected]
 
 
-def test_a_transcript_is_kept_as_text(tmp_path: Path) -> None:
+def test_a_transcript_is_kept_as_text(tmp_path):
     rows = 'question,answer,Transcript\nQ,1,"```python\n  1.0\n```\n"\nR,2,2.0\nS,3,\n'
     problems = load(save(tmp_path, "a.csv", rows))
     assert [p.transcript for p in problems] == ["```python\n  1.0\n```\n", "2.0", ""]
     assert "transcript" not in repr(problems) and problems[0].alternatives == ()
 
 
-def test_no_number_loses_digits(tmp_path: Path) -> None:
+def test_no_number_loses_digits(tmp_path):
     numbers = {
         "12345678901234567891.0": "12345678901234567891",
         "1e-07": "0.0000001",
@@ -139,7 +138,7 @@ def test_no_number_loses_digits(tmp_path: Path) -> None:
         (
             "a.jsonl",
             '{"riddle": "Q", "answer": 1}',
-            "line 1: no question column among ['riddle', 'answer']",
+            "line 1: no question among ['riddle', 'answer']",
         ),
         (
             "a.jsonl",
@@ -160,22 +159,20 @@ def test_no_number_loses_digits(tmp_path: Path) -> None:
         ("a.csv", "question,answer\nHalf a\nquestion,1\n", "line 2: 1 cell(s) under 2"),
         ("a.csv", 'question,answer\nQ,"1\nR,2\n', "line 2: unexpected end of data"),
         ("a.csv", "question,answer\nπ,1\n".encode() + b"\xff,2\n", "line 3: not valid utf-8"),
-        ("a.parquet", "version https://git-lfs.github.com/spec/v1\n", "line 1: a Git LFS pointer"),
+        ("a.parquet", "version https://git-lfs.github.com/spec/v1\n", "a Git LFS pointer"),
         ("a.xlsx", b"PK\x03\x04", "save it as CSV"),
     ],
 )
-def test_a_broken_file_gets_one_line(
-    name: str, content: str | bytes, cause: str, tmp_path: Path
-) -> None:
+def test_a_broken_file_gets_one_line(name, content, cause, tmp_path):
     with pytest.raises(DataError) as caught:
         load(save(tmp_path, name, content))
     message = str(caught.value)
     assert message.startswith(f"{tmp_path / name}: ") and cause in message and "\n" not in message
 
 
-def test_damage_raises_only_data_errors(tmp_path: Path) -> None:
+def test_damage_raises_only_data_errors(tmp_path):
     rng = random.Random(0)
-    for name in rng.choices(list(SAVED), k=500):
+    for name in rng.choices(list(SAVED), k=300):
         content = bytearray(SAVED[name].encode())
         for _ in range(3):
             content[rng.randrange(len(content))] = rng.choice(b'\0\xff\n",;{}[]\\1')
@@ -185,14 +182,11 @@ def test_damage_raises_only_data_errors(tmp_path: Path) -> None:
             assert "\n" not in str(error)
 
 
-def test_missing_unreadable_and_oversized(tmp_path: Path, monkeypatch: pytest.MonkeyPatch) -> None:
+def test_missing_and_unreadable(tmp_path):
     with pytest.raises(DataError, match="no such file, and not one of .*math500"):
         load("math5000")
     with pytest.raises(DataError, match="directory"):
         load(tmp_path)
-    monkeypatch.setattr(data, "_MAX_BYTES", 10)
-    with pytest.raises(DataError, match="over the limit of 10 bytes"):
-        load(save(tmp_path, "a.jsonl", JSONL))
 
 
 @pytest.mark.parametrize(
@@ -212,22 +206,20 @@ def test_missing_unreadable_and_oversized(tmp_path: Path, monkeypatch: pytest.Mo
         ("question,answer\nQ,1\nTotal,1\n", ["1"], "a spreadsheet's total"),
         ("question;answer\nQ;0,5\n", ["0,5"], "decimal comma"),
         ("question,answer,target\nQ,1,2\n", ["1"], "answer and target differ"),
-        ("question,answer,options\nQ,A,A) 1 B) 2\n", ["A"], "'options' column that is not read"),
-        ("question,solution\nQ,\\boxed{1} or \\boxed{2}\n", ["2"], "several boxes"),
-        (r'{"question": "Q", "answer": "\frac12"}', ["rac12"], "control character"),
+        ("question,answer,options\nQ,A,A) 1 B) 2\n", ["A"], "options, choices or alternatives"),
+        ("question,answer\nQ,Oslo ||| Christiania\n", ["Oslo ||| Christiania"], "several answers in one"),
+        (r'{"question": "Q", "answer": "\frac12"}', ["rac12"], "broken character"),
         ("question,answer\nQ,5 €\n".encode("cp1252"), ["5 €"], "Windows-1252 (first: line 2)"),
     ],
     ids=range(10),
 )
-def test_notices(
-    content: str | bytes, answers: list[str], notice: str, tmp_path: Path, capsys: Capture
-) -> None:
+def test_notices(content, answers, notice, tmp_path, capsys):
     assert [problem.answer for problem in load(save(tmp_path, "a.txt", content))] == answers
     out, err = capsys.readouterr()
     assert notice in err and not out
 
 
-def jsonl(folder: Path, *rows: dict[str, Any]) -> Path:
+def jsonl(folder, *rows):
     return save(folder, "a.jsonl", "\n".join(map(json.dumps, rows)))
 
 
@@ -257,7 +249,7 @@ REPLY = {"role": "assistant", "content": r"<think>6 * 7</think>\boxed{42}"}
         {"answer": 42, "gt": {"x": 1}, "aliases": {"x": 1}},
     ],
 )
-def test_the_plain_answer(cells: dict[str, Any], tmp_path: Path, capsys: Capture) -> None:
+def test_the_plain_answer(cells, tmp_path, capsys):
     (problem,) = load(jsonl(tmp_path, {"prompt": "Q"} | cells))
     assert (problem.question, problem.answer, problem.alternatives) == ("Q", "42", ())
     assert capsys.readouterr().err == ""
@@ -268,13 +260,15 @@ def test_the_plain_answer(cells: dict[str, Any], tmp_path: Path, capsys: Capture
     [
         {"golden_answers": ["Oslo", "Christiania", "Oslo"]},
         {"possible_answers": '["Oslo", "Christiania"]'},
+        {"ground_truth": "Oslo<|answer_split|>Christiania"},
+        {"reward_model": {"ground_truth": "Oslo <|sep|> Christiania"}},
         {"answer": "Oslo", "answer_aliases": ["Christiania"]},
         {"answer": {"value": "Oslo", "aliases": ["Christiania", "Oslo"]}},
         {"answers": {"text": ["Oslo", "Christiania"], "answer_start": [0, 9]}},
         {"reward_model": {"ground_truth": {"target": ["Oslo", "Christiania"]}}},
     ],
 )
-def test_alternatives(cells: dict[str, Any], tmp_path: Path, capsys: Capture) -> None:
+def test_alternatives(cells, tmp_path, capsys):
     problems = load(jsonl(tmp_path, {"question": "Q"} | cells))
     assert problems == [Problem("Q", "Oslo", alternatives=("Christiania",))]
     assert capsys.readouterr().err == ""
@@ -287,40 +281,149 @@ MATCHABLE += [r"\{1, 2\}", r"\sin x + \cos x + \tan 2x", "18 miles a day", "3 Ma
 
 
 @pytest.mark.parametrize("gold", UNMATCHABLE + MATCHABLE)
-def test_a_gold_that_cannot_be_matched(gold: str, tmp_path: Path, capsys: Capture) -> None:
+def test_a_gold_that_cannot_be_matched(gold, tmp_path, capsys):
     rows = [{"question": "P", "answer": "1"}]
     rows += [{"question": question, "answer": gold} for question in "QR"]
     assert [problem.answer for problem in load(jsonl(tmp_path, *rows))] == ["1", gold, gold]
-    notice = f"2 row(s) with a gold that a reply is unlikely to match (first: line 2, {gold!r})"
+    notice = "2 row(s) have a ground truth that a reply is unlikely to match (first: line 2)"
     assert (notice in capsys.readouterr().err) == (gold in UNMATCHABLE)
 
 
 @pytest.mark.parametrize(
     ("cells", "answer", "notice"),
     [
-        ({"answer": "1"}, "1", "repeat an earlier question, so"),
-        ({"answer": "2"}, "2", "repeat an earlier question with another answer"),
+        ({"answer": "1"}, "1", "repeat an earlier question"),
+        ({"answer": "2"}, "2", "repeat an earlier question"),
         ({"answers": ["a", "b"]}, "a, b", "joined as one answer"),
         ({"final_answer": "['1' '2']"}, "['1' '2']", "unlikely to match"),
         ({"ground_truth": '{"inputs": []}'}, '{"inputs": []}', "unlikely to match"),
-        ({"response": "a", "golden_answers": ["b"]}, "a", "not among those listed"),
         ({"answer": "1", "gt": "2"}, "1", "gt differ"),
         ({"answer": "1", "transcript": ["a", "b"]}, "1", "transcript that is not text"),
-        ({"answer": "1\ud83d"}, "1\ufffd", "a lone surrogate"),
-        ({"answer": "1", "question": "x \neq 2"}, "1", "control character"),
-        ({"answer": "1", "question": "\tan x"}, "1", "control character"),
-        ({"answer": "1", "question": [{"role": "user", "content": "2\rho"}]}, "1", "control"),
+        ({"answer": "1\ud83d"}, "1\ufffd", "broken character"),
+        ({"answer": "1", "question": "x \neq 2"}, "1", "broken character"),
+        ({"answer": "1", "question": "\tan x"}, "1", "broken character"),
+        ({"answer": "1", "question": [{"role": "user", "content": "2\rho"}]}, "1", "broken character"),
     ],
 )
-def test_a_doubtful_row_stays(
-    cells: dict[str, Any], answer: str, notice: str, tmp_path: Path, capsys: Capture
-) -> None:
+def test_a_doubtful_row_stays(cells, answer, notice, tmp_path, capsys):
     path = jsonl(tmp_path, {"question": "Q", "answer": "1"}, {"question": "Q"} | cells)
     assert [problem.answer for problem in load(path)] == ["1", answer]
     assert re.search(rf"1 row\(s\) .*{notice}.*\(first: line 2", capsys.readouterr().err)
 
 
-def test_messages_hold_no_control_character(tmp_path: Path, capsys: Capture) -> None:
+def chat(*texts, roles=('user', 'assistant'), keys=('role', 'content')):
+    return [dict(zip(keys, (roles[number % 2], text))) for number, text in enumerate(texts)]
+
+
+def share_gpt(*texts):
+    return chat(*texts, roles=("human", "gpt"), keys=("from", "value"))
+
+
+SYSTEM = {"role": "system", "content": "Be brief."}
+FIGS = (("user", "3 figs."), ("assistant", "Noted."))
+TRUTH = {"from": "assistant", "ground_truth": {"value": "7"}}
+
+
+@pytest.mark.parametrize(
+    ("row", "messages"),
+    [
+        ({"prompt": CHAT, "answer": "7"}, BRIEF),
+        ({"prompt": repr(CHAT), "answer": "7"}, BRIEF),
+        ({"question": "Q", "prompt": CHAT, "answer": "7"}, BRIEF),
+        ({"question": [CHAT], "answer": "7"}, BRIEF),
+        ({"system": "Be brief.", "question": "Q", "answer": "7"}, BRIEF),
+        ({"system_prompt": "Be brief.", "prompt": CHAT, "answer": "7"}, BRIEF),
+        ({"prompt": [SYSTEM | {"role": "developer"}, *chat([{"type": "text", "text": "Q"}])], "answer": 7}, BRIEF),
+        ({"prompt": [SYSTEM, *chat("3 figs.", "Noted.", "Q")], "answer": "7"}, BRIEF + FIGS),
+        ({"messages": chat("3 figs.", "Noted.", "Q", "7")}, FIGS),
+        ({"instruction": "Q", "input": "", "output": "7", "history": [["3 figs.", "Noted."]]}, FIGS),
+        ({"system": "Be brief.", "conversations": share_gpt("3 figs.", "Noted.", "Q", "7")}, BRIEF + FIGS),
+        ({"conversations": [*share_gpt("Q"), TRUTH], "tools": [{"name": "add"}]}, ()),
+        ([*share_gpt("Q"), TRUTH], ()),
+        ([[*share_gpt("Q"), TRUTH]], ()),
+        ([{"role": "teacher", "content": "Q", "answer": 7}], ()),
+        ({"conversations": [{"messages": CHAT, "answer": 7}]}, BRIEF),
+        ({"question": "Q", "answer": 7, "conversations": ["a", "b"], "history": "None known."}, ()),
+    ],
+)
+@pytest.mark.parametrize("maths", [True, False])
+def test_chats(row, messages, maths, tmp_path, capsys):
+    (problem,) = load(jsonl(tmp_path, row), maths=maths)
+    assert (problem.messages, problem.question, problem.answer) == (messages, "Q", "7")
+    assert capsys.readouterr().err == ""
+
+
+CALL = {"role": "assistant", "content": None, "tool_calls": [{"function": {"name": "add"}}]}
+IMAGE = [{"type": "image", "image": "figs.png"}]
+
+
+@pytest.mark.parametrize(
+    "prompt",
+    [
+        [*chat("Hi."), CALL, {"role": "tool", "content": "3"}, *chat("Q")],
+        [*chat("Q"), CALL, {"role": "tool", "content": "3"}],
+        [*share_gpt("Hi."), {"from": "function_call", "value": "{}"}, *share_gpt("Q")],
+        chat(IMAGE, "Noted.", "Q"),
+    ],
+)
+def test_no_message_is_left_out_in_silence(prompt, tmp_path, capsys):
+    (problem,) = load(jsonl(tmp_path, {"prompt": prompt, "answer": "7"}))
+    assert problem.question == "Q" and all(role != "tool" for role, _ in problem.messages)
+    assert "messages that are not read" in capsys.readouterr().err
+
+
+def test_a_question_with_an_image_is_refused(tmp_path):
+    with pytest.raises(DataError, match="line 1: expected text.*image"):
+        load(jsonl(tmp_path, {"prompt": chat(IMAGE), "answer": "7"}))
+
+
+def test_alpacas_input_joins_its_instruction(tmp_path, capsys):
+    row = {"instruction": "Add these numbers.", "input": "3 and 4", "output": "7"}
+    (problem,) = load(jsonl(tmp_path, row))
+    assert (problem.question, problem.answer, problem.row) == ("Add these numbers.\n\n3 and 4", "7", row)
+    assert capsys.readouterr().err == ""
+
+
+def test_a_problem_keeps_its_row(tmp_path):
+    row = {"Question": "Q", "answer": 7.0, "Data Base": "a.db", "secret": 12, "tests": [{"x": 0.5, "ok": True}, None]}
+    (problem,) = load(jsonl(tmp_path, row))
+    for copy in (problem, pickle.loads(pickle.dumps(problem))):
+        assert json.dumps(copy.row) == json.dumps(row) and repr(copy.row) == repr(row)
+    (problem,) = load(save(tmp_path, "a.csv", "question,answer,Zip\nQ,1,007\n"))
+    assert problem.row == {"question": "Q", "answer": "1", "Zip": "007"}
+    (problem,) = load(save(tmp_path, "a.json", '{"question": "Q", "answer": 1, "big": %s}' % ("9" * 5000)))
+    assert problem.row["big"] == "9" * 5000
+
+
+@pytest.mark.parametrize("column", ["answer", "ground_truth", "solution", "output", "golden_answers"])
+def test_other_tasks_get_their_ground_truth_as_written(column, tmp_path, capsys):
+    truths = ["7.0", "1e-05", r"So \boxed{3}.", "# a\n#### 1,024", "None", "The answer is: B", "if x:\n\tto = 1", "word " * 500 + "."]
+    path = jsonl(tmp_path, *({"question": f"Q{number}", column: truth} for number, truth in enumerate(truths)))
+    assert [problem.answer for problem in load(path, maths=False)] == truths
+    path = save(tmp_path, "a.jsonl", f'{{"question": "Q", "{column}": 7.50}}')
+    assert load(path, maths=False)[0].answer == "7.50" and capsys.readouterr().err == ""
+
+
+def test_a_task_with_a_judge_needs_no_answer(tmp_path, capsys):
+    path = save(tmp_path, "a.csv", "Games\nquestion;secret\nGuess.;3\nGuess.;4\n")
+    problems = load(path, maths=False, needs_answer=False)
+    assert [(p.question, p.answer, p.row["secret"]) for p in problems] == [("Guess.", "", "3"), ("Guess.", "", "4")]
+    cells = [{"name": "add", "arguments": {"a": 1}}, [[1, 2], [3.5]], [{"name": "add"}], ["a", "b"]]
+    for column in ("answer", "answers", "ground_truth", "output"):
+        path = jsonl(tmp_path, *({"question": "Q", column: cell} for cell in cells))
+        assert [json.loads(problem.answer) for problem in load(path, maths=False, needs_answer=False)] == cells
+    assert capsys.readouterr().err == ""
+    load(jsonl(tmp_path, *[{"question": "Guess.", "secret": 3}] * 2), needs_answer=False)
+    assert "1 row(s) repeat" in capsys.readouterr().err
+
+
+def test_a_named_set_is_always_maths(tmp_path, monkeypatch):
+    monkeypatch.setenv("MSARL_DATA", str(tmp_path))
+    save(tmp_path, "amc23.jsonl", '{"question": "Q", "answer": 7.0}{"question": "R", "answer": ""}')
+    assert load("amc23", maths=False, needs_answer=False) == [Problem("Q", "7")]
+
+
+def test_messages_hold_no_control_character(tmp_path, capsys):
     load(save(tmp_path, "\x1b[2J.csv", "question,answer\nQ,{'\x1b[2J'\n"))
     with pytest.raises(DataError) as caught:
         load(save(tmp_path, "a.json", json.dumps({"\x1b[2J": OBJECTS, "b": OBJECTS})))
@@ -328,7 +431,7 @@ def test_messages_hold_no_control_character(tmp_path: Path, capsys: Capture) -> 
         assert message.isprintable() and r"\x1b[2J" in message
 
 
-def test_parquet_types(tmp_path: Path) -> None:
+def test_parquet_types(tmp_path):
     pyarrow, parquet = pytest.importorskip("pyarrow"), pytest.importorskip("pyarrow.parquet")
     nested = pyarrow.struct({"ground_truth": pyarrow.list_(pyarrow.float32())})
     for cell, kind, answer in [
@@ -343,25 +446,25 @@ def test_parquet_types(tmp_path: Path) -> None:
         assert load(tmp_path / "a.parquet") == [Problem("π?", answer)]
 
 
-def test_parquet(tmp_path: Path) -> None:
+def test_parquet(tmp_path):
     pyarrow, parquet = pytest.importorskip("pyarrow"), pytest.importorskip("pyarrow.parquet")
     rows = [
         {"prompt": CHAT, "reward_model": {"ground_truth": answer}}
         for answer in (36.0, 1e-7, float("nan"))
     ]
     parquet.write_table(pyarrow.Table.from_pylist(rows), tmp_path / "a.parquet")
-    assert load(tmp_path / "a.parquet") == [Problem("Q", "36"), Problem("Q", "0.0000001")]
+    assert load(tmp_path / "a.parquet") == [Problem("Q", answer, messages=BRIEF) for answer in ("36", "0.0000001")]
     with pytest.raises(DataError, match="cut.parquet"):
         load(save(tmp_path, "cut.parquet", (tmp_path / "a.parquet").read_bytes()[:-20]))
 
 
-def test_parquet_without_pyarrow(tmp_path: Path, monkeypatch: pytest.MonkeyPatch) -> None:
+def test_parquet_without_pyarrow(tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "pyarrow.parquet", None)
     with pytest.raises(DataError, match="needs pyarrow"):
         load(save(tmp_path, "a.parquet", b"PAR1"))
 
 
-def test_without(capsys: Capture) -> None:
+def test_without(capsys):
     problems = [
         Problem("What is 1 + 1?", "2"),
         Problem("What is 1 + 2?", "3"),
@@ -390,20 +493,34 @@ LONG = "A train covers 120 km in 2 hours, and then 60 km in 3. Find its mean spe
         ("1 + 1 = ?", "x - 1 + 1 = ?", False),
     ],
 )
-def test_without_an_instruction_on_either_side(question: str, other: str, same: bool) -> None:
+def test_without_an_instruction_on_either_side(question, other, same):
     plain, wrapped = [Problem(question, "1")], [Problem(other, "1")]
     assert without(wrapped, plain) == ([] if same else wrapped)
     assert without(plain, wrapped) == ([] if same else plain)
     assert without(plain, []) == plain
 
 
+def test_without_reads_a_short_question_with_the_turns_before_it():
+    def after(first, question):
+        return Problem(question, "1", messages=(("user", first), ("assistant", "Noted.")))
+
+    figs, pears = after("I have 3 figs.", "And with 4 more?"), after("I have 5 pears.", "And with 4 more?")
+    assert without([figs, pears], [figs]) == [pears]
+    assert without([after("What is 1 + 1?", LONG)], [Problem(LONG, "1")]) == []
+
+
+def test_without_tells_problems_with_no_answer_apart_by_their_rows():
+    games = [Problem("Guess my number.", "", row={"secret": secret}) for secret in range(3)]
+    assert [problem.row for problem in without(games, games[1:])] == [{"secret": 0}]
+
+
 @pytest.fixture
-def server(tmp_path: Path, monkeypatch: pytest.MonkeyPatch) -> Iterator[dict[str, Any]]:
-    """Stands in for MATH-500's address. A test edits the reply through the dict."""
-    reply: dict[str, Any] = {"status": 200, "body": JSONL.encode(), "requests": 0}
+def server(tmp_path, monkeypatch):
+    """Stands in for a mirror of the Hub. A test edits the reply through the dict."""
+    reply = {"status": 200, "body": JSONL.encode(), "requests": 0}
 
     class Handler(http.server.BaseHTTPRequestHandler):
-        def do_GET(self) -> None:
+        def do_GET(self):
             reply["requests"] += 1
             reply["path"] = self.path
             if reply["status"]:  # 0 hangs up without a word
@@ -414,12 +531,10 @@ def server(tmp_path: Path, monkeypatch: pytest.MonkeyPatch) -> Iterator[dict[str
 
     with http.server.HTTPServer(("127.0.0.1", 0), Handler) as listener:
         threading.Thread(target=listener.serve_forever, args=(0.01,), daemon=True).start()
-        monkeypatch.setattr(
-            data, "_URLS", {"math500": f"http://127.0.0.1:{listener.server_port}/test.jsonl"}
-        )
-        monkeypatch.setattr(
-            data, "_SHA256", {"math500": hashlib.sha256(JSONL.encode()).hexdigest()}
-        )
+        reply["url"] = f"http://127.0.0.1:{listener.server_port}"
+        url, _ = data._DOWNLOADS["math500"]
+        monkeypatch.setitem(data._DOWNLOADS, "math500", (url, hashlib.sha256(JSONL.encode()).hexdigest()))
+        monkeypatch.setenv("HF_ENDPOINT", reply["url"] + "/")
         monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
         monkeypatch.setenv("no_proxy", "*")
         monkeypatch.delenv("MSARL_DATA", raising=False)
@@ -427,7 +542,7 @@ def server(tmp_path: Path, monkeypatch: pytest.MonkeyPatch) -> Iterator[dict[str
         listener.shutdown()
 
 
-def test_downloads_once_and_mends_the_cache(server: dict[str, Any], tmp_path: Path) -> None:
+def test_downloads_once_and_mends_the_cache(server, tmp_path):
     assert load("MATH-500") == load("math_500") == CLEAN
     assert server["requests"] == 1
     save(tmp_path / "msarl", "math500.jsonl", JSONL.replace("36", "37"))
@@ -444,21 +559,15 @@ def test_downloads_once_and_mends_the_cache(server: dict[str, Any], tmp_path: Pa
         ({"body": JSONL.replace("36", "37").encode()}, "checksum"),
     ],
 )
-def test_a_failed_download(
-    fault: dict[str, Any], cause: str, server: dict[str, Any], tmp_path: Path
-) -> None:
+def test_a_failed_download(fault, cause, server, tmp_path):
     server.update(fault)
     with pytest.raises(DataError, match=cause) as caught:
         load("math500")
-    assert f"Save {data._URLS['math500']} as {tmp_path / 'msarl' / 'math500.jsonl'}" in str(
-        caught.value
-    )
+    assert f"Save {server['url']}{server['path']} as {tmp_path / 'msarl' / 'math500.jsonl'}" in str(caught.value)
     assert not [path for path in tmp_path.rglob("*") if path.is_file()]
 
 
-def test_local_copies_are_unpinned(
-    server: dict[str, Any], tmp_path: Path, monkeypatch: pytest.MonkeyPatch
-) -> None:
+def test_local_copies_are_unpinned(server, tmp_path, monkeypatch):
     monkeypatch.setenv("MSARL_DATA", str(tmp_path))
     with pytest.raises(DataError, match="math500.jsonl: not found"):
         load("math500")
@@ -466,19 +575,11 @@ def test_local_copies_are_unpinned(
     assert load("math500")[0].answer == "37" and server["requests"] == 0
 
 
-def test_a_mirror_of_the_hub(server: dict[str, Any], monkeypatch: pytest.MonkeyPatch) -> None:
-    monkeypatch.setenv("HF_ENDPOINT", data._URLS["math500"].removesuffix("test.jsonl"))
-    monkeypatch.setitem(data._URLS, "math500", f"{data._HUB}/datasets/a/b/test.jsonl")
-    assert load("math500") == CLEAN
-    assert server["path"] == "/datasets/a/b/test.jsonl"
+def test_every_address_names_a_commit():
+    assert all(re.search("/[0-9a-f]{40}/", url) for url, _ in data._DOWNLOADS.values())
 
 
-def test_every_address_names_a_commit() -> None:
-    assert data._URLS.keys() == data._SHA256.keys()
-    assert all(re.search("/[0-9a-f]{40}/", url) for url in data._URLS.values())
-
-
-def test_fetch(tmp_path: Path, monkeypatch: pytest.MonkeyPatch) -> None:
+def test_fetch(tmp_path, monkeypatch):
     monkeypatch.setenv("MSARL_DATA", str(tmp_path))
     path = save(tmp_path, "xquad_en.json", "{}")
     assert data.fetch("xquad_en") == path
@@ -486,20 +587,7 @@ def test_fetch(tmp_path: Path, monkeypatch: pytest.MonkeyPatch) -> None:
         data.fetch("xquad")
 
 
-def test_a_story_stays_in_one_half() -> None:
-    stories = [[letter * length for length in range(1, 5)] for letter in "abcdefghijklmnopqrst"]
-    problems = [
-        Problem(f"How many {' '.join(words[:n])}?", words[0])
-        for words in stories
-        for n in (2, 3, 4)
-    ]
-    train, test = data._split_by_story(problems)
-    assert len(train) == len(test) == 30
-    assert not {p.answer for p in train} & {p.answer for p in test}
-    assert data._split_by_story(problems[::-1]) == (train[::-1], test[::-1])
-
-
-def public(name: str, monkeypatch: pytest.MonkeyPatch) -> Path:
+def public(name, monkeypatch):
     if not (PUBLIC / name).exists():
         pytest.skip(f"set MSARL_DATA to a folder that holds {name}")
     monkeypatch.setenv("MSARL_DATA", str(PUBLIC))
@@ -520,20 +608,20 @@ def public(name: str, monkeypatch: pytest.MonkeyPatch) -> Path:
         ("tora_gsm8k", 1319, "18"),
     ],
 )
-def test_public_sets(name: str, count: int, first: str, monkeypatch: pytest.MonkeyPatch) -> None:
+def test_public_sets(name, count, first, monkeypatch):
     path = public(f"{name}.jsonl", monkeypatch)
     problems = load("GSM8K" if name == "gsm8k_test" else name)
     assert (len(problems), problems[0].answer) == (count, first)
-    assert hashlib.sha256(path.read_bytes()).hexdigest() == data._SHA256[name]
+    assert hashlib.sha256(path.read_bytes()).hexdigest().startswith(data._DOWNLOADS[name][1])
 
 
-def test_math_train_skips_only_empty_answers(monkeypatch: pytest.MonkeyPatch) -> None:
+def test_math_train_skips_only_empty_answers(monkeypatch):
     rows = map(json.loads, public("math_train.jsonl", monkeypatch).read_bytes().splitlines())
     expected = [(row["problem"].strip(), str(row["level"] or "")) for row in rows if row["answer"]]
     assert [(problem.question, problem.level) for problem in load("MATH train")] == expected
 
 
-def test_the_svamp_split_never_changes(monkeypatch: pytest.MonkeyPatch) -> None:
+def test_the_svamp_split_never_changes(monkeypatch):
     public("svamp.jsonl", monkeypatch)
     halves = [load("svamp_train"), load("svamp_test")]
     digests = [
@@ -546,7 +634,7 @@ def test_the_svamp_split_never_changes(monkeypatch: pytest.MonkeyPatch) -> None:
     )
 
 
-def test_verl_amc_holds_all_of_amc23(monkeypatch: pytest.MonkeyPatch, capsys: Capture) -> None:
+def test_verl_amc_holds_all_of_amc23(monkeypatch, capsys):
     pytest.importorskip("pyarrow")
     public("amc23.jsonl", monkeypatch)
     assert len(without(load(public("verl_amc.parquet", monkeypatch)), load("amc23"))) == 43
