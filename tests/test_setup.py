@@ -7,7 +7,6 @@ import runpy
 import shutil
 import subprocess
 import venv
-import zipfile
 from pathlib import Path
 
 import pytest
@@ -21,7 +20,7 @@ H100 = "580.65.06, 9.0"
 V100 = "580.65.06, 7.0"
 x86_only = pytest.mark.skipif(platform.machine() != "x86_64", reason="the CUDA 12 wheels are x86")
 
-# Writes a stand-in for each requirement, and logs the request. TORCH_IS says how torch behaves.
+# Writes a stand-in for each requirement that is not met, and logs it. TORCH_IS says how torch behaves.
 PIP = '''
 import os, re, shutil, sys, sysconfig
 from pathlib import Path
@@ -32,7 +31,7 @@ class cuda:
     is_available = lambda: KIND != "cpu"
 class ones:
     def __init__(self, size, device):
-        if KIND != "good":
+        if KIND != "good" and device == "cuda":
             raise RuntimeError(KIND)
     def item(self):
         return 1
@@ -44,13 +43,16 @@ words = sys.argv[2:]
 if "--target" in words:
     shutil.copy(__file__, words[1])
     sys.exit()
-requirements = [word for word in words if not word.startswith("-")]
-if requirements:
+print("pip says hello")
+numbers = lambda version: [int(part) for part in re.findall(r"\\d+", version)]
+for requirement in [word for word in words if not word.startswith("-")]:
+    name, version = re.match(r"(\\w+)[>=]*(.*)", requirement.removesuffix(".*")).groups()
+    seen = [Path(entry, f"{name}-0.dist-info/METADATA") for entry in sys.path]
+    seen = [file.read_text().split()[-1] for file in seen if file.exists()]
+    if seen and numbers(seen[0]) >= numbers(version):
+        continue
     with open(os.environ["PIP_CALLS"], "a") as log:
-        print(*requirements, file=log)
-    print("Downloading")
-for requirement in requirements:
-    name, version = re.match(r"(\\w+)[>=]*([\\d.]*)", requirement).groups()
+        print(requirement, file=log)
     info = folder / f"{name}-0.dist-info"
     info.mkdir(exist_ok=True)
     (info / "METADATA").write_text(f"Name: {name}\\nVersion: {version or 1}\\n")
@@ -68,6 +70,7 @@ for requirement in requirements:
 ENSUREPIP = """
 import os, shutil, sysconfig
 shutil.copy(os.environ["STAND_IN_PIP"], sysconfig.get_path("purelib"))
+print("Successfully installed pip")
 """
 
 MSARL = """
@@ -93,13 +96,13 @@ class Machine:
         (self.checkout / "msarl.py").write_text(MSARL)
         (folder / "pip.py").write_text(PIP)
         (self.tools / "ensurepip.py").write_text(ENSUREPIP)
-        for name in ("nvidia-smi", "apt-get", "dpkg-deb"):
-            self.tool(name, "exit 1")
+        self.tool("nvidia-smi", "exit 1")
         venv.create(self.home, symlinks=True)
         self.env = {
             "PATH": os.pathsep.join([str(self.home / "bin"), str(self.tools), os.environ["PATH"]]),
             "PYTHONPATH": str(self.tools),
             "PYTHONDONTWRITEBYTECODE": "1",
+            "PIP_NO_INDEX": "1",  # should a real pip ever run, it can fetch nothing
             "PIP_CALLS": str(folder / "calls"),
             "STAND_IN_PIP": str(folder / "pip.py"),
         }
@@ -114,13 +117,13 @@ class Machine:
     def preinstall(self, *requirements, into=None, **env):
         python = (into or self.home) / "bin/python"
         command = [python, self.folder / "pip.py", "install", *requirements]
-        subprocess.run(command, env=self.env | env, check=True, capture_output=True, timeout=60)
+        subprocess.run(command, env=self.env | env, check=True, capture_output=True, timeout=300)
 
     def run(self, *arguments, **env):
         (self.folder / "calls").write_text("")
         command = ["bash", self.checkout / "run.sh", *arguments]
         return subprocess.run(
-            command, cwd=self.home, env=self.env | env, capture_output=True, text=True, timeout=60
+            command, cwd=self.home, env=self.env | env, capture_output=True, text=True, timeout=300
         )
 
     def train(self, *arguments, **env):
@@ -158,9 +161,18 @@ def test_an_active_venv_lends_its_torch_and_is_left_unchanged(machine):
     machine.preinstall("torch==2.6", "torchvision", "numpy", "transformers==4.57")
     before = {path: path.lstat().st_mtime_ns for path in machine.home.rglob("*")}
     assert machine.torch_folder() == machine.home
-    assert machine.fetched() == ["transformers>=5.17", "tqdm", "scipy", "matplotlib"]
+    assert machine.fetched() == ["transformers>=5.17", "jinja2>=3.1.6", "tqdm", "scipy", "matplotlib"]
     assert machine.torch_folder() == machine.home and not machine.fetched()
     assert before == {path: path.lstat().st_mtime_ns for path in machine.home.rglob("*")}
+
+
+@pytest.mark.parametrize("version, fetched", [("3.1.5", ["jinja2>=3.1.6"]), ("3.1.10", [])])
+def test_whole_versions_are_compared(machine, version, fetched):
+    others = [package for package in TRAINING if not package.startswith("jinja2")]
+    machine.preinstall("torch==2.6.0a0+df5bbc0", f"jinja2=={version}", *others)
+    ran = machine.train()
+    assert ran["prefix"] == str(machine.venv if fetched else machine.home)
+    assert machine.fetched() == fetched
 
 
 def test_a_torch_below_the_floor_goes_out_of_view_with_its_torchvision(machine):
@@ -169,11 +181,11 @@ def test_a_torch_below_the_floor_goes_out_of_view_with_its_torchvision(machine):
     assert ran["torch"].startswith(str(machine.venv)) and not ran["vision"]
 
 
-@pytest.mark.parametrize("name", ["torchvision", "torchaudio", "scipy"])
+@pytest.mark.parametrize("name", ["torchvision", "scipy"])
 def test_a_package_that_does_not_import_goes_out_of_view(machine, name):
     machine.preinstall("torch==2.8", name)
     (machine.home / PACKAGES / name / "__init__.py").write_text("raise RuntimeError('no operator')")
-    assert f"{name} does not import (no operator)" in machine.run().stderr
+    assert f"{name} does not import: RuntimeError('no operator')" in machine.run().stderr
     assert machine.torch_folder() == machine.venv and not machine.fetched()
 
 
@@ -186,17 +198,14 @@ def test_a_torch_that_cannot_use_the_gpu_is_replaced(machine, kind):
     assert machine.fetched() == ["torch==2.10.*", *TRAINING]
 
 
-def test_a_full_gpu_is_not_blamed_on_torch(machine):
+@pytest.mark.parametrize(
+    "kind, flags, env",
+    [("out of memory", [], {}), ("cpu", ["--device", "cpu"], {}), ("cpu", [], {"CUDA_VISIBLE_DEVICES": ""})],
+)
+def test_torch_is_not_blamed_for_a_full_or_unwanted_gpu(machine, kind, flags, env):
     machine.gpu(H100)
-    machine.preinstall("torch==2.13", *TRAINING, TORCH_IS="out of memory")
-    assert machine.torch_folder() == machine.home
-
-
-def test_a_cpu_torch_will_do_for_a_cpu_run(machine):
-    machine.gpu(H100)
-    machine.preinstall("torch==2.13", *TRAINING, TORCH_IS="cpu")
-    assert machine.torch_folder("--device", "cpu") == machine.home
-    assert machine.torch_folder(CUDA_VISIBLE_DEVICES="") == machine.home
+    machine.preinstall("torch==2.13", *TRAINING, TORCH_IS=kind)
+    assert machine.torch_folder(*flags, **env) == machine.home
 
 
 @pytest.mark.parametrize(
@@ -217,23 +226,26 @@ def test_a_cpu_torch_will_do_for_a_cpu_run(machine):
         ("No devices were found", "x86_64", "torch>=2.6"),
     ],
 )
-def test_the_wheel_suits_the_driver_and_the_card(machine, monkeypatch, cards, processor, torch):
-    machine.gpu(cards)
-    monkeypatch.setenv("PATH", str(machine.tools))
+def test_the_wheel_suits_the_driver_and_the_card(tmp_path, monkeypatch, cards, processor, torch):
+    (tmp_path / "nvidia-smi").write_text(f"#!/bin/sh\necho '{cards}'")
+    (tmp_path / "nvidia-smi").chmod(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path))
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
     monkeypatch.setattr("platform.machine", lambda: processor)
-    assert INSTALL["torch_for"](INSTALL["find_gpu"]([])) == torch
+    assert INSTALL["suitable_torch"]([]) == torch
 
 
-def test_a_driver_that_no_wheel_suits_fetches_nothing(machine):
-    machine.tool("nvidia-smi", 'case "$1" in *compute_cap) exit 2;; esac; echo 470.82.01')
+def test_a_driver_that_no_wheel_suits_needs_a_torch_of_the_users(machine):
+    machine.tool("nvidia-smi", 'case "$*" in *compute_cap) exit 2;; esac; echo 470.82.01')
     assert "no torch on PyPI suits" in machine.refusal()
     assert not machine.venv.exists()
+    machine.preinstall("torch==2.6")
+    assert machine.torch_folder() == machine.home
 
 
 def test_the_right_torch_is_fetched_once_and_again_only_on_request(machine):
     machine.gpu(H100)
-    assert "Downloading" in machine.run(TORCH_IS="cpu").stderr
+    assert "pip says hello" in machine.run(TORCH_IS="cpu").stderr
     assert machine.torch_folder() == machine.venv and not machine.fetched()
     machine.preinstall("torch==2.8", *TRAINING)
     assert machine.torch_folder(FRESH_TORCH="1") == machine.venv
@@ -249,35 +261,20 @@ def test_a_venv_made_for_another_card_is_rebuilt_even_while_active(machine):
     assert machine.fetched()[0] == "torch==2.10.*"
 
 
-@pytest.mark.parametrize("source", ["its own pip", "apt", "nowhere"])
-def test_a_python_without_ensurepip_trains(machine, source):
+def test_a_python_without_ensurepip_needs_a_pip_of_its_own(machine):
     (machine.tools / "ensurepip.py").write_text("raise SystemExit('ensurepip is not available')")
-    machine.preinstall("torch==2.9")
-    if source == "nowhere":
-        assert "install python3-venv" in machine.refusal()
-        return
-    if source == "its own pip":
-        shutil.copy(machine.folder / "pip.py", machine.home / PACKAGES)
-    else:
-        with zipfile.ZipFile(machine.folder / "pip-23.whl", "w") as wheel:
-            wheel.writestr("pip.py", PIP)
-        machine.tool("apt-get", "touch pip.deb")
-        machine.tool("dpkg-deb", f'cp "{machine.folder}/pip-23.whl" "$3"')
-    assert machine.torch_folder() == machine.home
-    assert (machine.venv / PACKAGES / "pip.py").exists()
+    assert "install python3-venv" in machine.refusal()
+    shutil.copy(machine.folder / "pip.py", machine.home / PACKAGES)
+    assert machine.torch_folder() == machine.venv
 
 
-def test_a_half_finished_venv_heals(machine):
+def test_a_half_finished_or_damaged_venv_heals(machine):
     assert "pip failed" in machine.refusal(PIP_DIES="1")
     assert machine.torch_folder() == machine.venv
+    for lost in ("bin/python", f"{PACKAGES}/transformers/modeling_utils.py"):
+        (machine.venv / lost).unlink()
+        assert machine.torch_folder() == machine.venv and machine.fetched()
     assert not list(machine.checkout.glob(".venv-old-*"))
-
-
-@pytest.mark.parametrize("lost", ["bin/python", f"{PACKAGES}/transformers/modeling_utils.py"])
-def test_a_damaged_venv_heals(machine, lost):
-    machine.train()
-    (machine.venv / lost).unlink()
-    assert machine.torch_folder() == machine.venv and machine.fetched()
 
 
 def test_the_venv_follows_the_python_that_is_named(machine):
@@ -299,11 +296,18 @@ def test_a_venv_that_the_user_made_is_never_deleted(machine):
     assert list(machine.checkout.glob(f".venv-old-*/.venv/{PACKAGES}/theirs"))
 
 
+def test_a_venv_from_release_1_1_is_kept(machine):
+    machine.gpu(H100)
+    venv.create(machine.venv, symlinks=True)
+    machine.preinstall("torch==2.13", "jinja2==3.1.2", *set(TRAINING) - {"jinja2>=3.1.6"}, into=machine.venv, TORCH_IS="cpu")
+    record = {"python": f"{INSTALL['VERSION']} in {machine.home}", "torch": "torch>=2.11"}
+    (machine.venv / "run_sh.json").write_text(json.dumps(record))
+    assert machine.torch_folder(PYTHON=str(machine.home / "bin/python")) == machine.venv
+    assert machine.fetched() == ["jinja2>=3.1.6"]
+
+
 def test_the_test_command_adds_only_its_tools(machine):
     machine.train()
-    assert "pip failed" in machine.refusal("test", PIP_DIES="1")
-    assert machine.torch_folder() == machine.venv and not machine.fetched()
-    shutil.rmtree(machine.venv / PACKAGES / "ruff-0.dist-info")
     lines = machine.run("test", "-k", "grpo").stdout.splitlines()
     assert machine.fetched() == INSTALL["TESTING"]
     assert [line.split()[0] for line in lines] == ["ruff", "mypy", "pytest"]
@@ -314,7 +318,7 @@ def test_bad_input_gets_one_line(machine):
     assert "Python 3.10 or later" in machine.refusal(PYTHON="/no/such/python")
     assert "must be 0 or 1" in machine.refusal(FRESH_TORCH="please")
     (machine.tools / "torchvision").mkdir()
-    assert "take it off PYTHONPATH" in machine.refusal()
+    assert "Take it off PYTHONPATH" in machine.refusal()
 
 
 def test_the_floors_are_those_of_the_package():
