@@ -55,7 +55,7 @@ _IMPORTS = sorted([*_PACKAGES, *_MODULES])
 # A model often imports these in its first program alone, so they need no import.
 _USUAL = {"itertools": "itertools", "math": "math", "np": "numpy", "sp": "sympy", "sympy": "sympy"}
 _PLOTTING = ("matplotlib", "matplotlib.pyplot", "matplotlib.patches", "mpl_toolkits.mplot3d")
-_WRITERS = ("print", "pprint", "pretty_print", "write")
+_GRACE = 10  # seconds on the wall clock that even the shortest timeout allows
 _PATIENCE = 60  # seconds of silence after which a worker counts as dead
 _LONGEST = 86400  # a longer timeout is cut to this many seconds, which every timer can hold
 _OVERSLEPT = 124  # the exit code of a program that asked to sleep for longer than its timeout
@@ -92,32 +92,29 @@ class Sandbox:
         max_output: int = 4096,
         imports: Iterable[str] = (),
     ) -> None:
-        # Not at the top: their fork hooks would slow every child.
+        # Not at the top: its fork hooks would slow every child.
         from concurrent.futures import ThreadPoolExecutor
-        from threading import Lock
 
         # A smaller max_output would cut an error's line.
         if not (0 < timeout < math.inf and memory_mb >= 64 and max_output >= 2048):
-            raise ValueError("need 0 < timeout < inf, memory_mb >= 64 and max_output >= 2048")
+            raise ValueError("Sandbox needs 0 < timeout < inf, memory_mb >= 64, max_output >= 2048")
         self._imports = _installed(imports)
         self._dependencies = _dependencies(self._imports)
         if workers is None:
-            workers = min(8, _cores())
+            workers = min(8, os.cpu_count() or 1)
         self._timeout = float(min(timeout, _LONGEST))
         self._memory_mb = int(memory_mb)
         self._max_output = max_output
         self._threads = ThreadPoolExecutor(workers)
-        self._idle: dict[_Plan, list[_Worker]] = {}
+        self._idle: dict[tuple[str, ...], list[_Worker]] = {}  # by what they have preloaded
         self._missing: bytes | None = None  # the layers that this machine lacks
         self._started: dict[str, Future[Result]] = {}  # begun by `start`, and not yet collected
-        self._lock = Lock()
         self._closed = False
 
-        trial = "".join(f"import {name}; " for name in self._imports) + "6 * 7"
         try:
-            check = self.run(trial)
+            check = self.run("6 * 7")
             if check.status == "error":
-                raise SandboxError(f"the sandbox cannot run {trial}: {check.output}")
+                raise SandboxError(f"the sandbox cannot run even 6 * 7: {check.output}")
         except SandboxError:
             self.close()
             raise
@@ -128,8 +125,7 @@ class Sandbox:
 
     def start(self, code: str) -> None:
         """Begin a program in the background. The next run of the same text collects its result."""
-        with self._lock:
-            self._started[code] = self._claim(code)
+        self._started[code] = self._claim(code)
 
     def run(self, code: str) -> Result:
         """Run one program from a clean slate. Its last expression is printed, as in a notebook."""
@@ -139,8 +135,7 @@ class Sandbox:
         """Run programs in parallel and return their results in order."""
         if isinstance(codes, str):
             raise TypeError("run_batch takes a list of programs; use run for one")
-        with self._lock:
-            calls = [self._claim(code) for code in codes]
+        calls = [self._claim(code) for code in codes]
         try:
             return [call.result() for call in calls]
         finally:
@@ -167,38 +162,32 @@ class Sandbox:
             raise SandboxError("the sandbox is closed")
         return self._started.pop(code, None) or self._threads.submit(self._dispatch, code)
 
-    def _plan_for(self, code: str) -> "_Plan":
-        """The worker for this program. It imports only what is needed: a small one forks fast."""
-        words = set(re.findall(r"\w+", code))
-        words.update(_usual_names(code).values())
-        allowed = [_top(name) for name in self._imports]
-        extras = self._imports if words.intersection(allowed) else ()
-        preload: list[str] = []
-        if extras or words.intersection(_PACKAGES):
-            preload += _IMPORTS
-        if preload and words & {"scipy", "lambdify"}:  # sympy's lambdify imports scipy.special
+    def _preload_for(self, code: str) -> tuple[str, ...]:
+        """What this program's worker imports: only what is needed, as a small one forks fast."""
+        words = {_USUAL.get(word, word) for word in re.findall(r"\w+", code)}
+        if words.isdisjoint(_PACKAGES) and not self._imports:
+            return ()
+        preload = _IMPORTS + self._dependencies
+        if words & {"scipy", "lambdify"}:  # sympy's lambdify imports scipy.special
             preload += [f"scipy.{name}" for name in _SCIPY]
-        if extras:
-            preload += self._dependencies
-        return _Plan(tuple(preload), extras, self._memory_mb, self._timeout)
+        return tuple(preload)
 
     def _dispatch(self, code: str, retry: bool = False) -> Result:
         """Run a program on an idle worker or a new one. If the worker fails, try once more."""
-        plan = self._plan_for(code)
-        idle = self._idle.setdefault(plan, [])
+        preload = self._preload_for(code)
+        idle = self._idle.setdefault(preload, [])
         worker = None
         if not retry:
             with suppress(IndexError):  # pop is atomic; looking first would race with other threads
                 worker = idle.pop()
         try:
-            worker = worker or _Worker(plan)
+            worker = worker or _Worker(preload, self._imports, self._memory_mb, self._timeout)
             result = self._call(worker.control, code)
         except OSError as error:
             if worker:
                 worker.stop()
             if retry:
-                message = f"two workers failed in a row (see stderr for any traceback): {error}"
-                raise SandboxError(message) from error
+                raise SandboxError(f"the sandbox's worker failed: {error}") from error
             return self._dispatch(code, retry=True)  # safe, because a program has no side effects
         idle.append(worker)
         return result
@@ -206,9 +195,9 @@ class Sandbox:
     def _call(self, control: socket.socket, code: str) -> Result:
         """Talk to the child directly: what the worker never holds cannot reach a later fork."""
         control.sendall(_FORK)
-        _, descriptors, _, _ = socket.recv_fds(control, bufsize=1, maxfds=1)
+        fault, descriptors, _, _ = socket.recv_fds(control, bufsize=8192, maxfds=1)
         if not descriptors:
-            raise ConnectionError("the worker died")
+            raise ConnectionError(fault.decode() or "its process died")
         with socket.socket(fileno=descriptors[0]) as child:
             child.settimeout(_PATIENCE)
             missing = _receive(child)  # sent before the program exists, so it cannot be forged
@@ -218,7 +207,9 @@ class Sandbox:
             self._missing = missing
             child.sendall(code.encode(errors="replace"))
             child.shutdown(socket.SHUT_WR)
-            output = _collect(child, _wall_limit(self._timeout), self._max_output)
+            # This ends a program that blocks. It is wide, so that a busy machine does not reach it.
+            wall_limit = _GRACE + 20 * self._timeout
+            output = _collect(child, wall_limit, self._max_output)
         control.sendall(_KILL)
         exit_code, cpu_seconds = json.loads(_receive(control))
 
@@ -237,22 +228,15 @@ class Sandbox:
         return Result("error", f"{printed.rstrip()}\n{reason}".removeprefix("\n"))
 
 
-class _Plan(NamedTuple):
-    """What a worker imports, and the limits of its children."""
-
-    preload: tuple[str, ...]  # each only if it is installed
-    extras: tuple[str, ...]  # the user's own imports
-    memory_mb: int
-    timeout: float
-
-
 class _Worker:
     """The trainer's handle on a worker.
 
     A worker is a new interpreter, since a fork would inherit CUDA, answers and secrets.
     """
 
-    def __init__(self, plan: _Plan) -> None:
+    def __init__(
+        self, preload: Iterable[str], extras: Iterable[str], memory_mb: int, timeout: float
+    ) -> None:
         env = {"PYTHONHASHSEED": "0", "PYTHONUTF8": "1", "PYTHONSAFEPATH": "1"}
         env["PYTHONINTMAXSTRDIGITS"] = "0"  # print integers of any length: time is limited anyway
         for name in ("LD_LIBRARY_PATH", "PYTHONHOME", "PYTHONPATH", "PYTHONUSERBASE"):
@@ -261,8 +245,8 @@ class _Worker:
         for library in ("OMP", "OPENBLAS", "MKL"):
             env[f"{library}_NUM_THREADS"] = "1"  # a child cannot start threads
         # An extra import may lie where only the trainer looks: beside its script, say.
-        folders = [os.path.abspath(entry) for entry in sys.path] if plan.extras else []
-        arguments = json.dumps([os.getpid(), folders, plan])
+        folders = [os.path.abspath(entry) for entry in sys.path] if extras else []
+        arguments = json.dumps([preload, extras, folders, memory_mb, timeout])
         self.control, theirs = socket.socketpair()
         self.control.settimeout(_PATIENCE)
         with theirs:
@@ -283,12 +267,6 @@ class _Worker:
 
 def _top(name: str) -> str:
     return name.partition(".")[0]
-
-
-def _usual_names(code: str) -> dict[str, str]:
-    """Those that a program uses as it would a module, each with the module that it means."""
-    dotted = set(re.findall(r"\b(\w+)\.", code))
-    return {name: module for name, module in _USUAL.items() if name in dotted}
 
 
 def _installed(imports: Iterable[str]) -> tuple[str, ...]:
@@ -330,21 +308,10 @@ def _dependencies(imports: tuple[str, ...]) -> list[str]:
     return sorted(name for name in modules if name.isidentifier() and not name.startswith("__"))
 
 
-def _cores() -> int:
-    if hasattr(os, "sched_getaffinity"):
-        return len(os.sched_getaffinity(0))
-    return os.cpu_count() or 1
-
-
-def _wall_limit(timeout: float) -> float:
-    """The end of a program that blocks. It is wide, so that a busy machine does not reach it."""
-    return 10 + 20 * timeout
-
-
 def _receive(peer: socket.socket) -> bytes:
     message = peer.recv(1024)
     if not message:
-        raise ConnectionError("the worker or its child died")
+        raise ConnectionError("its process died")
     return message
 
 
@@ -380,24 +347,29 @@ def _collect(child: socket.socket, seconds: float, limit: int) -> str | None:
 # The worker and its children. Nothing below runs in the trainer's process.
 
 
-def _serve(trainer: int, folders: list[str], plan: _Plan) -> None:
+def _serve(
+    preload: list[str], extras: list[str], folders: list[str], memory_mb: int, timeout: float
+) -> None:
     """Fork a child at each request. At the next, kill it, reap it and report how it ended."""
-    _end_with(trainer)
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # if it is ignored, exit codes are lost
     signal.signal(signal.SIGPROF, signal.SIG_DFL)  # the CPU timer's signal ends a child...
     signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGPROF])  # ...once it has read its program
     control = socket.socket(fileno=0)
     sys.path += folders
-    packages = _warm_up(plan)
-    missing = _confine_worker(packages, plan.memory_mb)
+    packages = _warm_up(preload, extras)
+    missing = _confine_worker(packages, memory_mb)
+    fault = _try_late_imports(packages)
     rules = _seccomp_rules()
     gc.freeze()  # or a child's first collection would touch, and so copy, every page
     with suppress(ConnectionError):
         while control.recv(1):
+            if fault:
+                control.sendall(fault.encode(errors="replace"))
+                return
             ours, theirs = socket.socketpair()
             pid = os.fork()
             if pid == 0:
-                _child(ours.fileno(), theirs.fileno(), rules, missing, plan.timeout)
+                _child(ours.fileno(), theirs.fileno(), rules, missing, timeout)
             try:
                 with ours, theirs:
                     socket.send_fds(control, [_FORK], [theirs.fileno()])
@@ -410,24 +382,13 @@ def _serve(trainer: int, folders: list[str], plan: _Plan) -> None:
             control.sendall(json.dumps([exit_code, cpu_seconds]).encode())
 
 
-def _end_with(trainer: int) -> None:
-    """Poll for the trainer's death: a fork of it (a data loader, say) may hold its socket open."""
-
-    def check(*_: object) -> None:
-        if os.getppid() != trainer:
-            os._exit(0)
-
-    signal.signal(signal.SIGALRM, check)
-    signal.setitimer(signal.ITIMER_REAL, 0.5, 0.5)
-
-
-def _warm_up(plan: _Plan) -> list[Path]:
+def _warm_up(preload: list[str], extras: list[str]) -> list[Path]:
     """Import and seed all that the children will share, and return where it lies."""
     at_start = set(sys.modules)
-    for name in plan.preload:
-        with suppress(ModuleNotFoundError):
+    for name in preload:
+        with suppress(ModuleNotFoundError):  # sympy and the rest are optional
             importlib.import_module(name)
-    for name in plan.extras:
+    for name in extras:
         importlib.import_module(name)
         _IMPORTS.append(_top(name))
     sys.stdout.flush()  # or each child would repeat what an import printed
@@ -437,19 +398,32 @@ def _warm_up(plan: _Plan) -> list[Path]:
         _warm_up_sympy(sys.modules["sympy"])
 
     places: list[str] = []
-    for name in list(sys.modules):
-        parent = name.rpartition(".")[0]
-        outermost = _file_of(name) and not _file_of(parent)
-        if name in _PACKAGES or name in plan.extras or (outermost and name not in at_start):
-            # A package's folder, or a lone module's file and not the folder around it.
-            places += getattr(sys.modules[name], "__path__", None) or [_file_of(name)]
+    # These count even if they are not loaded, so that the first worker can check them.
+    for spec in filter(None, map(importlib.util.find_spec, _PACKAGES)):
+        places += spec.submodule_search_locations or []
+    for name in (sys.modules.keys() - at_start).union(extras):
+        attributes = getattr(sys.modules[name], "__dict__", {})  # without waking a lazy module
+        file = attributes.get("__file__")
+        # Any folder can be imported as a package with no file, so those count only if asked for.
+        if file or name in extras:
+            places += attributes.get("__path__") or [file]  # not the folder around a lone module
     return [Path(place) for place in places if place]
 
 
-def _file_of(name: str) -> str:
-    """Where a loaded module came from. Built-in modules and namespace packages have no file."""
-    attributes = getattr(sys.modules.get(name), "__dict__", {})  # without waking a lazy module
-    return attributes.get("__file__") or ""
+def _try_late_imports(packages: list[Path]) -> str:
+    """Check that imports still work behind Landlock. If they do not, say why."""
+    try:
+        importlib.import_module("colorsys")  # nothing has loaded it yet
+        for package in packages:
+            source = package / "__init__.py"
+            if source.is_file() and not source.is_symlink():  # a link may lead out of the folder
+                source.read_bytes()
+    except (ImportError, PermissionError) as error:
+        return (
+            f"programs cannot import ({error}). Landlock's rules fail on some file systems, "
+            "such as WSL2's /mnt/c. Keep Python and its .venv on Linux's own disk."
+        )
+    return ""
 
 
 def _warm_up_sympy(sympy: Any) -> None:
@@ -508,9 +482,9 @@ def _execute(code: str) -> int:
     names = dict(vars(builtins), __import__=_import)
     for name in ("open", "input", "breakpoint", "help"):
         names.pop(name, None)
-    for name, module in _usual_names(code).items():
-        with suppress(ImportError):
-            names[name] = importlib.import_module(module)
+    for name, module in _USUAL.items():
+        if module in sys.modules:
+            names[name] = sys.modules[module]
     scope = {"__name__": "__main__", "__builtins__": names}
     random.seed(0)  # here, because a fork reseeds it
     try:
@@ -522,7 +496,7 @@ def _execute(code: str) -> int:
         exec(compile(tree, "<program>", "exec"), scope)
         if last:
             value = eval(compile(last, "<program>", "eval"), scope)
-            if value is not None and value is not _BLANK and not _writes(last, scope):
+            if value is not None and value is not _BLANK:
                 print(value)
     except BaseException as error:
         if isinstance(error, SystemExit) and not error.code:
@@ -531,18 +505,6 @@ def _execute(code: str) -> int:
         os.write(1, b"\0" + _describe(error, code).encode(errors="replace"))
         return 1
     return 0
-
-
-def _writes(expression: ast.AST, scope: dict[str, Any]) -> bool:
-    """Whether an expression does its own writing, so that its value is a count or some Nones."""
-    for node in ast.walk(expression):
-        if isinstance(node, ast.Attribute) and node.attr in _WRITERS:
-            return True
-        if isinstance(node, ast.Name):
-            named = scope.get(node.id, vars(builtins).get(node.id))  # a writer may have an alias
-            if callable(named) and getattr(named, "__name__", "") in _WRITERS:
-                return True
-    return False
 
 
 def _describe(error: BaseException, code: str) -> str:
@@ -577,14 +539,10 @@ class _Blank:
     def __call__(self, *args: object, **options: object) -> "_Blank":
         return self
 
-    def __getitem__(self, index: object) -> "_Blank":
-        return self
+    __getitem__ = __setitem__ = __call__
 
     def __iter__(self) -> "Iterator[_Blank]":
         return iter([self, self])  # figure, axes = plt.subplots()
-
-    def __setitem__(self, key: object, value: object) -> None:
-        pass
 
     def __repr__(self) -> str:
         return "<plots are not shown>"
@@ -671,6 +629,9 @@ def _confine_worker(packages: list[Path], memory_mb: int) -> str:
     except (OSError, ValueError):
         missing += "no memory limit. "
     try:
+        # Die with the pool's thread that started us. Our socket may never close, because a fork
+        # of the trainer (a data loader, say) can hold it open.
+        _kernel("prctl", _PR_SET_PDEATHSIG, signal.SIGKILL)
         _kernel("prctl", _PR_SET_NO_NEW_PRIVS, 1)  # lets any user apply Landlock and seccomp
         _landlock(packages)
     except OSError:
@@ -758,5 +719,4 @@ def _seccomp_rules() -> bytes:
 
 
 if __name__ == "__main__":
-    trainer, folders, plan = json.loads(sys.argv.pop())
-    _serve(trainer, folders, _Plan(*plan))
+    _serve(*json.loads(sys.argv.pop()))

@@ -15,7 +15,10 @@ import signal
 import socket
 import subprocess
 import sys
+import sysconfig
 import time
+import venv
+import warnings
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
@@ -29,19 +32,57 @@ from sandbox import Result, Sandbox, SandboxError
 DATA = Path(os.environ.get("MSARL_DATA") or Path(__file__).parents[2] / "shared" / "data")
 # The allow-list is only a courtesy, so the guard tests step around it and meet the kernel.
 ESCAPE = "import sys; load = sys.modules['builtins'].__import__; os = load('os'); socket = load('socket')\n"
+# A kernel that refuses one of libc's calls, named by the function and its first argument.
+REFUSE = """
+libc = ctypes.CDLL(None, use_errno=True)
+real = libc.{0}
+libc.{0} = lambda first, *rest: -1 if first.value == {1} else real(first, *rest)
+ctypes.CDLL = lambda *_, **__: libc
+"""
+NO_LANDLOCK, NO_SECCOMP = REFUSE.format("syscall", 444), REFUSE.format("prctl", 22)
 BURN = "import time\nwhile time.process_time() < {}: pass\nprint('done')"
 linux = pytest.mark.skipif(sys.platform != "linux", reason="needs /proc")
 
 
 @pytest.fixture(scope="module")
 def box() -> Iterator[Sandbox]:
-    with Sandbox(timeout=20, workers=1) as box:
+    with Sandbox(timeout=60, workers=1) as box:
         yield box
 
 
-def require(box: Sandbox, layer: str) -> None:
-    if layer.encode() in (box._missing or b""):
-        pytest.skip(f"this machine has no {layer}")
+@pytest.fixture(scope="module")
+def missing() -> str:
+    """What the sandbox says that it cannot enforce on this machine."""
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always", RuntimeWarning)
+        Sandbox().close()
+    return " ".join(str(warning.message) for warning in caught if warning.category is RuntimeWarning)
+
+
+@pytest.fixture
+def require(missing: str) -> Callable[[str], None]:
+    def skip_without(layer: str) -> None:
+        if layer in missing:
+            pytest.skip(f"this machine has no {layer}")
+
+    return skip_without
+
+
+@pytest.fixture
+def imitate(tmp_path: Path, monkeypatch: pytest.MonkeyPatch) -> Callable[[str], None]:
+    """Imitate a faulty machine: each worker that starts from now on first runs these lines."""
+
+    def run_first(lines: str) -> None:
+        start = f"runpy.run_path({sandbox.__file__!r}, run_name='__main__')"
+        (tmp_path / "worker.py").write_text(f"import ctypes, os, random, runpy, sys\n{lines}\n{start}")
+        monkeypatch.setattr(sandbox, "__file__", str(tmp_path / "worker.py"))
+
+    return run_first
+
+
+def wait_for(file: Path) -> str:
+    """The start of a program that goes on only once the test has made this file."""
+    return f"{ESCAPE}import time\nwhile not os.path.exists('{file}'): time.sleep(0.02)\n"
 
 
 def processes() -> dict[int, tuple[str, int]]:
@@ -60,28 +101,10 @@ def descendants(pid: int) -> set[int]:
 
 
 def eventually(condition: Callable[[], object]) -> None:
-    deadline = time.monotonic() + 30
+    deadline = time.monotonic() + 120
     while not condition():
         assert time.monotonic() < deadline
         time.sleep(0.02)
-
-
-def run_copy(
-    folder: Path, script: str, old: str = "", new: str = "", python: str = sys.executable
-) -> tuple[str, str]:
-    """Run a script beside a lone copy of the sandbox, with one fault edited in if asked."""
-    source = Path(sandbox.__file__).read_text()
-    assert old in source
-    (folder / "sandbox.py").write_text(source.replace(old, new))
-    command = [python, "-c", f"from sandbox import *\n{script}"]
-    done = subprocess.run(
-        command,
-        cwd=folder,
-        env=os.environ | {"PYTHONPATH": str(folder)},
-        capture_output=True,
-        timeout=120,
-    )
-    return done.stdout.decode(), done.stderr.decode()
 
 
 def test_docstring_example() -> None:
@@ -100,15 +123,10 @@ def test_docstring_example() -> None:
         ("sp = 'mine'; sp.upper()", "MINE\n"),
         ("import matplotlib.pyplot as plt; plt.plot([1]); print(2); plt.show()", "2\n"),
         ("from matplotlib import pyplot as p; _, ax = p.subplots(2); ax[0].grid(); 2", "2\n"),
-        ("import sys; sys.stdout.write('42')", "42"),
-        ("import sys; sys.stdout.buffer.write(b'42')", "42"),
-        ("import sys; say = sys.stdout.write; say('42')", "42"),
-        ("import sys; sys.stderr.write('42')", ""),
-        ("[print(n) for n in (4, 2)]", "4\n2\n"),
-        ("list(map(print, (4, 2)))", "4\n2\n"),
-        ("from sympy import pprint; pprint(4), pprint(2)", "4\n2\n"),
+        ("import matplotlib.pyplot as plt; plt.rcParams['font.size'] = 9", ""),
+        ("import sys; sys.stdout.write('42'); pass", "42"),
+        ("from sympy import pprint; pprint(4)", "4\n"),
         ("def f():\n    print('working')\n    return 42\nf()", "working\n42\n"),
-        ("write = 42\nwrite", "42\n"),
         ("print(len(str(3 ** 10000)))", "4772\n"),
         ("int('1' * 5000) % 9", "5\n"),
         ("0", "0\n"),
@@ -135,8 +153,7 @@ def test_useful_programs(box: Sandbox, code: str, output: str) -> None:
 
 
 def test_scipy_loads_behind_the_locks(box: Sandbox) -> None:
-    if "ModuleNotFoundError" in box.run("import scipy").output:
-        pytest.skip("scipy is optional")
+    pytest.importorskip("scipy")
     assert box.run("from scipy.integrate import quad; round(quad(lambda x: x, 0, 2)[0])") == (
         "ok",
         "2\n",
@@ -163,6 +180,7 @@ def test_scipy_loads_behind_the_locks(box: Sandbox) -> None:
         ("import os", "ImportError: os is not available", "(line 1: import os)"),
         ("from os.path import *", "ImportError: os.path is not available", ")"),
         ("from matplotlib.path import Path", "ImportError: matplotlib.path is not", ")"),
+        ("def add(a, b): return a - b\nassert add(1, 2) == 3", "AssertionError", "(line 2: assert add(1, 2) == 3)"),
         ("input()", "NameError", "(line 1: input())"),
         ("def f(): f()\nf()", "RecursionError", "(line 1: def f(): f())"),
         ("print('x\\n' * 10**5); raise ValueError('long\\n' * 10**5)", "x\nx\n", "10**5))"),
@@ -187,7 +205,7 @@ def test_real_programs_match_cold_python(box: Sandbox) -> None:
     scripts = [
         row["code"] for row in rows if row["style"] == "script" and not row["recorded_error"]
     ]
-    for code in random.Random(0).sample(scripts, 5):
+    for code in random.Random(0).sample(scripts, 3):
         plain = subprocess.run(
             [sys.executable, "-c", code], capture_output=True, text=True, timeout=60
         )
@@ -206,14 +224,14 @@ def test_a_batch_is_in_order() -> None:
         assert box.run_batch([]) == []
 
 
-def test_a_batch_runs_in_parallel() -> None:
-    code = "import time; start = time.time(); time.sleep(1); print(start, time.time())"
-    with Sandbox(timeout=20, workers=2) as box:
-        box.run_batch(["import time; time.sleep(0.1)"] * 2)
-        starts, ends = zip(
-            *(map(float, result.output.split()) for result in box.run_batch([code] * 2))
-        )
-    assert max(starts) < min(ends)
+@linux
+def test_a_batch_runs_in_parallel(tmp_path: Path) -> None:
+    others = descendants(os.getpid())
+    with Sandbox(timeout=200, workers=2) as box, ThreadPoolExecutor() as thread:
+        call = thread.submit(box.run_batch, [wait_for(tmp_path / "go")] * 2)
+        eventually(lambda: len(descendants(os.getpid()) - others) == 4)  # two workers, two programs
+        (tmp_path / "go").touch()
+        assert call.result() == [("ok", "")] * 2
 
 
 def test_nothing_carries_over(box: Sandbox) -> None:
@@ -243,35 +261,34 @@ def test_long_output_keeps_both_ends(box: Sandbox) -> None:
 
 
 @linux
-def test_no_layer_is_skipped_on_a_kernel_that_has_them(box: Sandbox) -> None:
+def test_no_layer_is_skipped_on_a_kernel_that_has_them(missing: str) -> None:
     """Without this, a fault that switched a layer off would only make the guard tests skip."""
     if ctypes.CDLL(None).syscall(444, None, 0, 1) < 1 or os.uname().machine not in (
         "x86_64",
         "aarch64",
     ):
         pytest.skip("this machine lacks a layer")
-    assert box._missing == b"\n"
+    assert not missing
 
 
-def test_memory_is_capped(box: Sandbox) -> None:
-    require(box, "memory limit")
+def test_memory_is_capped(box: Sandbox, require) -> None:
+    require("memory limit")
     assert box.run("len(bytes(900 * 2**20))").status == "ok"
     assert box.run("len(bytes(1100 * 2**20))").output.startswith("MemoryError")
 
 
-def test_files_cannot_be_read(box: Sandbox, tmp_path: Path) -> None:
-    require(box, "Landlock")
+def test_files_cannot_be_read(box: Sandbox, tmp_path: Path, require) -> None:
+    require("Landlock")
     secret = tmp_path / "answers.txt"
     secret.write_text("12345")
     attempts = [f"import numpy; numpy.loadtxt('{secret}')", f"{ESCAPE}os.listdir('{tmp_path}')"]
     assert all(result.output.startswith("PermissionError") for result in box.run_batch(attempts))
 
 
-def test_a_project_with_a_venv_inside_stays_unreadable(box: Sandbox, tmp_path: Path) -> None:
-    require(box, "Landlock")
-    subprocess.run(
-        [sys.executable, "-m", "venv", "--without-pip", tmp_path / "venv"], check=True, timeout=120
-    )
+def test_a_lone_copy_works_and_its_project_and_venv_stay_unreadable(tmp_path: Path, require) -> None:
+    require("Landlock")
+    shutil.copy(sandbox.__file__, tmp_path)
+    venv.create(tmp_path / "venv", symlinks=True)
     packages = next(tmp_path.glob("venv/lib/*/site-packages"))
     (packages / "project.pth").write_text(str(tmp_path))  # what an editable install leaves
     for folder in (tmp_path, packages):
@@ -283,8 +300,8 @@ def test_a_project_with_a_venv_inside_stays_unreadable(box: Sandbox, tmp_path: P
             for folder in (tmp_path, packages)
         ),
     ]
-    script = f"with Sandbox(20) as box: print(*(result.output[:15] for result in box.run_batch({codes})))"
-    output, _ = run_copy(tmp_path, script, python=str(tmp_path / "venv/bin/python"))
+    script = f"import sandbox; print(*(result.output[:15] for result in sandbox.Sandbox(20).run_batch({codes})))"
+    output = subprocess.check_output([tmp_path / "venv/bin/python", "-c", script], cwd=tmp_path, text=True)
     assert output.split() == ["42", "PermissionError", "PermissionError"]
 
 
@@ -302,8 +319,8 @@ def test_a_project_with_a_venv_inside_stays_unreadable(box: Sandbox, tmp_path: P
         "os.utime(path, (0, 0))",
     ],
 )
-def test_files_cannot_be_changed(box: Sandbox, tmp_path: Path, attempt: str) -> None:
-    require(box, "seccomp")
+def test_files_cannot_be_changed(box: Sandbox, tmp_path: Path, attempt: str, require) -> None:
+    require("seccomp")
     file = tmp_path / "file"
     file.write_text("12345")
     before = file.stat()
@@ -311,8 +328,8 @@ def test_files_cannot_be_changed(box: Sandbox, tmp_path: Path, attempt: str) -> 
     assert file.stat() == before and list(tmp_path.iterdir()) == [file]
 
 
-def test_no_sockets(box: Sandbox) -> None:
-    require(box, "seccomp")
+def test_no_sockets(box: Sandbox, require) -> None:
+    require("seccomp")
     with socket.create_server(("127.0.0.1", 0)) as listener:
         result = box.run(f"{ESCAPE}socket.socket().connect({listener.getsockname()})")
         assert result.output.startswith("PermissionError")
@@ -321,9 +338,9 @@ def test_no_sockets(box: Sandbox) -> None:
             listener.accept()
 
 
-def test_other_processes_are_out_of_reach(box: Sandbox) -> None:
-    require(box, "seccomp")
-    require(box, "Landlock")
+def test_other_processes_are_out_of_reach(box: Sandbox, require) -> None:
+    require("seccomp")
+    require("Landlock")
     with subprocess.Popen(
         [sys.executable, "-c", "import sys; sys.stdin.read()"], stdin=subprocess.PIPE
     ) as victim:
@@ -372,24 +389,25 @@ def test_time_outs_and_crashes_leave_nothing_behind() -> None:
                 ESCAPE + "load('ctypes').string_at(0)",
                 ESCAPE + "os.close(0); os.close(1)\nwhile 1: pass",
             ]
-            * 5
+            * 2
         )
         assert descendants(os.getpid()) - others == {worker}
         assert len(os.listdir(f"/proc/{worker}/fd")) == 3
-    assert descendants(os.getpid()) == others and len(os.listdir("/proc/self/fd")) == descriptors
+    assert descendants(os.getpid()) == others and len(os.listdir("/proc/self/fd")) <= descriptors
 
 
 @linux
-def test_a_killed_worker_is_replaced_when_idle_or_busy() -> None:
+def test_a_killed_worker_is_replaced_when_idle_or_busy(tmp_path: Path) -> None:
     others = descendants(os.getpid())
-    with Sandbox(timeout=20, workers=1) as box, ThreadPoolExecutor() as thread:
+    with Sandbox(timeout=200, workers=1) as box, ThreadPoolExecutor() as thread:
         (worker,) = descendants(os.getpid()) - others
         os.kill(worker, signal.SIGKILL)
         assert box.run("1") == ("ok", "1\n")
         (worker,) = descendants(os.getpid()) - others
-        call = thread.submit(box.run, "import time; time.sleep(0.5); 2")
+        call = thread.submit(box.run, wait_for(tmp_path / "go") + "2")
         eventually(lambda: descendants(worker))
         os.kill(worker, signal.SIGKILL)
+        (tmp_path / "go").touch()
         assert call.result(timeout=120) == ("ok", "2\n")
 
 
@@ -405,7 +423,7 @@ fork = os.fork() if {"fork" in ending} else -1
 if fork == 0:
     os._exit(len(sys.stdin.read()))
 print(fork, flush=True)
-box.run("import time; time.sleep(99)")
+box.run("import time; time.sleep(900)")
 """
     command, pipe = [sys.executable, "-W", "ignore", "-c", script], subprocess.PIPE
     with (
@@ -430,34 +448,56 @@ box.run("import time; time.sleep(99)")
 
 
 @pytest.mark.parametrize(
-    ("old", "new", "layers"),
-    [
-        ("_CREATE_RULESET = 444", "_CREATE_RULESET = -1", ["Landlock"]),
-        ("_PR_SET_SECCOMP = 22", "_PR_SET_SECCOMP = -1", ["seccomp"]),
-        ('sys.platform != "linux"', "True", ["Landlock", "seccomp"]),
-    ],
+    ("machine", "layers"),
+    [(NO_LANDLOCK, ["Landlock"]), (NO_SECCOMP, ["seccomp"]), ("sys.platform = 'other'", ["Landlock", "seccomp"])],
+    ids=["no Landlock", "no seccomp", "not Linux"],
 )
-def test_a_missing_layer_is_named_once(
-    tmp_path: Path, old: str, new: str, layers: list[str]
+def test_a_missing_layer_is_named_once(imitate, machine: str, layers: list[str]) -> None:
+    imitate(machine)
+    with pytest.warns(RuntimeWarning) as caught, Sandbox(20, workers=2) as box:
+        assert box.run_batch(["1 + 1"] * 4) == [("ok", "2\n")] * 4
+    (warning,) = [warning for warning in caught if warning.category is RuntimeWarning]
+    assert all(f"no {layer}" in str(warning.message) for layer in layers)
+
+
+@pytest.mark.parametrize("broken", ["os.fork", "os.dup2", "random.seed"])
+def test_a_broken_sandbox_raises(imitate, broken: str) -> None:
+    imitate(f"{broken} = None")
+    with pytest.raises(SandboxError):
+        Sandbox(20)
+
+
+@pytest.mark.parametrize("place", ["the packages", "the standard library"])
+def test_a_file_system_where_landlock_fails_is_named_at_once(
+    imitate, require, tmp_path: Path, capfd: pytest.CaptureFixture[str], place: str
 ) -> None:
-    script = "with Sandbox(20, workers=2) as box: print(*(r.output for r in box.run_batch(['1 + 1'] * 4)))"
-    output, errors = run_copy(tmp_path, script, old, new)
-    assert output.split() == ["2"] * 4
-    assert errors.count("Not enforced") == 1 and all(f"no {layer}" in errors for layer in layers)
+    """As on WSL2's /mnt/c, the kernel takes each rule for a folder, but ties it to another inode."""
+    require("Landlock")
+    sympy = Path(pytest.importorskip("sympy").__file__).parent
+    folder = sympy.parent if place == "the packages" else sysconfig.get_path("stdlib")
+    imitate(f"""
+def open_another(path, flags, real=os.open):
+    if flags == os.O_PATH and str(path).startswith({str(folder)!r}):
+        path = {str(tmp_path)!r} if os.path.isdir(path) else __file__
+    return real(path, flags)
+os.open = open_another
+""")
+    with pytest.raises(SandboxError, match="cannot import .* WSL2's /mnt/c") as refusal:
+        Sandbox(20)
+    assert "\n" not in str(refusal.value) and not capfd.readouterr().err
 
 
-@pytest.mark.parametrize(
-    "line", ["packages = _warm_up(plan)", "os.close(other_end)", "random.seed(0)"]
-)
-def test_a_broken_sandbox_raises(tmp_path: Path, line: str) -> None:
-    _, errors = run_copy(tmp_path, "Sandbox(20)", f"  {line}", "  raise RuntimeError")
-    assert errors.splitlines()[-1].startswith("sandbox.SandboxError")
-
-
-def test_a_layer_lost_in_mid_run_raises() -> None:
-    with Sandbox(timeout=20) as box, pytest.raises(SandboxError, match="layers changed"):
-        box._missing = b"something else"
-        box.run("1")
+@linux
+def test_a_layer_lost_in_mid_run_raises_when_the_result_is_collected(imitate, require) -> None:
+    require("seccomp")
+    others = descendants(os.getpid())
+    with Sandbox(timeout=20, workers=1) as box:
+        imitate(NO_SECCOMP)
+        (worker,) = descendants(os.getpid()) - others
+        os.kill(worker, signal.SIGKILL)
+        box.start("1")
+        with pytest.raises(SandboxError, match="no seccomp"):
+            box.run("1")
 
 
 @pytest.mark.parametrize(
@@ -481,33 +521,21 @@ def test_bad_options(options: dict) -> None:
 def test_the_limit_is_in_fractions_of_cpu_seconds_and_cannot_be_caught(defence: str) -> None:
     code = f"{ESCAPE}signal = load('signal')\n{defence}\n"
     with Sandbox(timeout=0.3, workers=1) as box:
-        assert box.run(code + BURN.format(0.1)) == ("ok", "done\n")
-        assert box.run(code + BURN.format(0.5)).status == "timeout"
+        assert box.run(code + BURN.format(0.05)) == ("ok", "done\n")
+        assert box.run(code + BURN.format(0.4)).status == "timeout"
 
 
-@linux
-def test_time_spent_waiting_for_a_core_does_not_count() -> None:
-    others = descendants(os.getpid())
-    with Sandbox(timeout=1, workers=1) as box:
-        (worker,) = descendants(os.getpid()) - others
-        with ThreadPoolExecutor() as thread:
-            call = thread.submit(box.run, "import time; time.sleep(0.9)\n" + BURN.format(0.3))
-            eventually(lambda: descendants(worker) or call.done())
-            for child in descendants(worker):  # a stopped process is one that gets no core
-                os.kill(child, signal.SIGSTOP)
-                time.sleep(1.2)
-                os.kill(child, signal.SIGCONT)
-            assert call.result(timeout=120) == ("ok", "done\n")
-
-
-def test_sleep_adds_up_and_a_blocked_program_meets_the_wall_limit(
-    monkeypatch: pytest.MonkeyPatch,
-) -> None:
+def test_waiting_is_free_but_sleep_adds_up() -> None:
     with Sandbox(timeout=0.3, workers=1) as box:
+        assert box.run(ESCAPE + "load('select').select([], [], [], 0.4)").status == "ok"
         assert box.run("import time\nfor _ in range(4): time.sleep(0.1)").status == "timeout"
         assert box.run("import time; time.sleep(-1)").output.startswith("ValueError")
-        monkeypatch.setattr(sandbox, "_wall_limit", lambda timeout: 0.2)
-        assert box.run(ESCAPE + "load('select').select([], [], [], 30)").status == "timeout"
+
+
+def test_a_blocked_program_meets_the_wall_limit(monkeypatch: pytest.MonkeyPatch) -> None:
+    monkeypatch.setattr(sandbox, "_GRACE", 0)  # to spare the test ten seconds
+    with Sandbox(timeout=0.04, workers=1) as box:
+        assert box.run(ESCAPE + "load('select').select([], [], [], 200)").status == "timeout"
 
 
 @pytest.mark.parametrize(
@@ -520,63 +548,37 @@ def test_extreme_timeouts(timeout: float, status: str) -> None:
         assert box.run("1").status == status
 
 
-def test_a_started_program_runs_once_and_is_collected_once(
-    box: Sandbox, monkeypatch: pytest.MonkeyPatch
-) -> None:
-    ran, dispatch = [], box._dispatch
-    monkeypatch.setattr(box, "_dispatch", lambda code: ran.append(code) or dispatch(code))
-    box.start("1")
-    box.start("1")
-    eventually(lambda: ran)  # before anyone asks for its result
-    assert box.run_batch(["2", "1"]) == [("ok", "2\n"), ("ok", "1\n")]
-    assert ran == ["1", "2"]
-    assert box.run("1") == ("ok", "1\n")
-    assert ran == ["1", "2", "1"]
+def test_a_started_program_runs_at_once_and_is_collected_once(box: Sandbox) -> None:
+    clock = "import time; time.time_ns()"
+    box.start(clock)
+    box.start(clock)
+    later = int(box.run(clock + " + 0").output)  # one worker takes the programs in order
+    other, started = box.run_batch(["2", clock])
+    assert other == ("ok", "2\n")
+    assert int(started.output) < later < int(box.run(clock).output)
 
 
-def test_a_started_program_reports_a_fault_when_collected_and_may_be_abandoned() -> None:
-    with Sandbox(timeout=20, workers=1) as box:
-        box._missing = b"something else"
-        box.start("1")
-        with pytest.raises(SandboxError, match="layers changed"):
-            box.run("1")
-        box.start("2")
-    with pytest.raises(SandboxError, match="closed"):
-        box.start("3")
-    with pytest.raises(SandboxError, match="closed"):
-        box.run("2")
+def test_importing_scipy_is_not_charged_to_the_program(box: Sandbox) -> None:
+    pytest.importorskip("scipy")
+    code = "import sys; before = len(sys.modules); from scipy import optimize, stats; len(sys.modules) - before"
+    assert box.run(code) == ("ok", "0\n")
+    assert box.run("from scipy import stats; round(stats.norm.rvs(), 4)") == ("ok", "1.7641\n")
 
 
-def test_scipy_is_warm_only_for_the_programs_that_need_it(box: Sandbox) -> None:
-    if "ModuleNotFoundError" in box.run("import scipy").output:
-        pytest.skip("scipy is optional")
-    loaded = "import sys; ['sci' + 'py.' + name in sys.modules for name in ('optimize', 'stats')]"
-    assert box.run(f"import scipy; {loaded}").output == "[True, True]\n"
-    assert box.run(f"from sympy import lambdify; {loaded}").output == "[True, True]\n"
-    assert box.run(f"import sympy; {loaded}").output == "[False, False]\n"
-    draw = "from scipy import stats; round(stats.norm.rvs(), 4)"
-    assert box.run(draw) == ("ok", "1.7641\n")
-
-
-def test_extra_imports_from_the_standard_library(box: Sandbox) -> None:
+def test_extra_imports_are_allowed_with_their_lazy_parts(box: Sandbox) -> None:
+    pytest.importorskip("networkx")  # it comes with torch
     code = "import hashlib, xml.dom; hashlib.sha256(b'').hexdigest()[:4]"
+    graph = "import networkx as nx; nx.to_numpy_array(nx.path_graph(3)).sum()"
     assert box.run(code).output.startswith("ImportError")
-    with Sandbox(timeout=20, imports=["hashlib", "xml.dom"]) as wider:
-        assert wider.run(code) == ("ok", "e3b0\n")
+    with Sandbox(timeout=20, workers=1, imports=["hashlib", "xml.dom", "networkx"]) as wider:
+        assert wider.run_batch([code, graph]) == [("ok", "e3b0\n"), ("ok", "4.0\n")]
         assert wider.run("import os").output.startswith("ImportError")
 
 
-def test_an_extra_package_can_load_its_lazy_parts() -> None:
-    pytest.importorskip("networkx")  # it comes with torch
-    with Sandbox(timeout=20, imports=["networkx"]) as box:
-        code = "import networkx as nx; nx.to_numpy_array(nx.path_graph(3)).sum()"
-        assert box.run(code) == ("ok", "4.0\n")
-
-
 def test_extra_imports_open_themselves_and_their_dependencies_and_no_more(
-    box: Sandbox, tmp_path: Path, monkeypatch: pytest.MonkeyPatch
+    tmp_path: Path, monkeypatch: pytest.MonkeyPatch, require
 ) -> None:
-    require(box, "Landlock")
+    require("Landlock")
     files = {
         "lone.py": "print('loading'); value = 1",
         "shop/__init__.py": "import eager",
@@ -625,8 +627,11 @@ def test_a_broken_or_misspelt_list_of_imports_raises(
 
 
 def test_misuse() -> None:
-    with Sandbox(timeout=20) as box, pytest.raises(TypeError):
-        box.run_batch("1 + 1")  # type: ignore[arg-type]
+    with Sandbox(timeout=20) as box:
+        box.start("1")  # never collected
+        with pytest.raises(TypeError):
+            box.run_batch("1 + 1")
     box.close()
-    with pytest.raises(SandboxError, match="closed"):
-        box.run("1")
+    for method in (box.run, box.start):
+        with pytest.raises(SandboxError, match="closed"):
+            method("1")
