@@ -7,48 +7,47 @@ Read `train` first, then `score` and `update`. Every baseline is this loop with 
 off. `msarl_kit` does the side jobs; the method does not depend on how.
 """
 
-import msarl_kit  # noqa: F401  (first, so that a Ctrl-C during the slow imports gets one line)
-
-# isort: split
+from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from itertools import islice
 from pathlib import Path
 from typing import Any
 
 import torch
+from torch import Tensor
 from torch.optim import Optimizer
 
 import grpo
 from data import Problem
 from msarl_kit import cli, lessons, report
 from msarl_kit.display import chunks, progress
-from msarl_kit.fingerprint import seed
-from msarl_kit.health import Health
+from msarl_kit.evaluation import load_run
+from msarl_kit.functions import function_task
 from msarl_kit.models import load_team
 from msarl_kit.packs import pack_logprobs, packs_of
 from msarl_kit.problems import Problems, batch_of, load_problems
 from msarl_kit.report import answer_greedily
 from msarl_kit.runs import Run
-from msarl_kit.scores import figures
-from msarl_kit.settings import Settings, preset, tree_shape
-from rollout import MATHS, Agent, Leaf, Row, Task, Team, rollout
+from msarl_kit.scores import figures, health_of_update
+from msarl_kit.settings import Settings, preset, seed_for, tree_shape
+from msarl_kit.task import Reward, rewards_of
+from rollout import MATHS, Agent, Leaf, Row, Task, Team, rollout, within_memory
 from sandbox import Sandbox
 
-__all__ = ["Settings", "preset", "train"]
+__all__ = ["Settings", "preset", "train", "load_run", "function_task"]
 # What a loop of your own is made of:
 __all__ += ["load_problems", "load_team", "warm_start", "adam", "score", "update", "logprobs"]
 __all__ += ["answer_greedily", "figures"]
 __all__ += ["Agent", "Leaf", "Problem", "Row", "Sandbox", "Team", "grpo", "rollout"]  # handed on
-
-Reward = Callable[[Leaf], float]
 
 
 def train(
     settings: Settings,
     out: str | Path,
     *,
-    reward: Reward | None = None,  # replaces the 1 for a right answer and the 0 for a wrong one
+    reward: Reward | None = None,  # what a leaf earns, in place of its score from 0 to 1
     task: Task = MATHS,
     log: Callable[[dict[str, Any]], object] | None = None,  # gets each row of metrics.jsonl
 ) -> None:
@@ -58,35 +57,35 @@ def train(
         settings = run.settings
         team, problems = run.load(sandbox)
         rates = {"reasoner": settings.lr, "helper": settings.helper_lr}
-        optimisers = {name: adam(agent, rates[name]) for name, agent in team.agents.items()}
+        optimisers = {name: adam(agent, rates[name]) for name, agent in team.learners.items()}
         m, n = tree_shape(settings)
 
         if not run.restore(team, optimisers):
             warm_start(team, settings, problems)
-            _evaluate(run, team, problems.held_out, reward)
-            run.save(team, optimisers)
+        _evaluate_and_save(run, team, problems.held_out)
 
         for step in run.steps():
-            torch.manual_seed(seed(settings.seed, step))  # so a continued run draws the same tokens
+            torch.manual_seed(seed_for(settings.seed, step))  # so a continued run draws the same
             leaves = rollout(team, batch_of(problems.training, settings, step), m=m, n=n)
             score(leaves, settings, run.fewest_calls, reward)
 
-            with team.timing("update"):
-                rows = [leaf.reasoner for leaf in leaves]
-                health = {"reasoner": update(team.reasoner, optimisers["reasoner"], rows, settings)}
-                if team.helper and not settings.freeze_helper:
-                    rows = [row for leaf in leaves for row in leaf.helper]
-                    health["helper"] = update(team.helper, optimisers["helper"], rows, settings)
-
-            report.log_step(run, team, leaves, health)
-            if run.due(settings.eval_every):
-                _evaluate(run, team, problems.held_out, reward)
-            if run.due(settings.save_every):
-                run.save(team, optimisers)
-
-        if run.log[-1]["split"] != "eval":  # --steps was lowered to the step of a checkpoint
-            _evaluate(run, team, problems.held_out, reward)
+            with run.uninterrupted():  # Ctrl-C waits here, so that half a step is never saved
+                health = {}
+                with team.timing("update"):
+                    for name, rows in _rows_to_train(leaves, settings).items():
+                        health[name] = update(team.agents[name], optimisers[name], rows, settings)
+                report.log_step(run, team, leaves, health)
+            _evaluate_and_save(run, team, problems.held_out)
         report.finish(run)
+
+
+def _rows_to_train(leaves: list[Leaf], settings: Settings) -> dict[str, list[Row]]:
+    """The Reasoner learns from its own rows, and then the Helper from its own."""
+    rows = defaultdict(list, reasoner=[leaf.reasoner for leaf in leaves])
+    if settings.mode == "msarl" and not settings.freeze_helper:
+        learner = "reasoner" if settings.shared else "helper"
+        rows[learner] += [row for leaf in leaves for row in leaf.helper]
+    return rows
 
 
 def score(
@@ -101,17 +100,13 @@ def score(
         if len(tree) < m * n or any(leaf.problem != tree[0].problem for leaf in tree):
             raise ValueError(f"these settings score trees from rollout(..., m={m}, n={n})")
 
-    for leaf in leaves:
-        leaf.reward = 0.0
-        if not leaf.truncated:
-            leaf.reward = float(reward(leaf) if reward else leaf.correct)
+    for leaf, earned in zip(leaves, rewards_of(leaves, reward)):
+        leaf.reward = earned
     if settings.otc != "off":
         _charge_for_calls(leaves, settings, {} if fewest_calls is None else fewest_calls)
 
     rewards = torch.tensor([leaf.reward for leaf in leaves], dtype=torch.float64, device="cpu")
     rewards = rewards.view(-1, m, n)  # [questions, m, n]
-    if not rewards.isfinite().all():
-        raise ValueError("the reward function returned NaN or infinity")
     before_fork, after_fork = grpo.reasoner_advantages(rewards, settings.divide_by_std)
     helper = grpo.helper_advantages(rewards, settings.divide_by_std)
     if settings.flat_advantage:
@@ -127,16 +122,18 @@ def score(
 
 
 def _charge_for_calls(leaves: list[Leaf], settings: Settings, fewest_calls: dict[str, int]) -> None:
-    """OTC-PO: a right answer earns less for each call that it could have done without."""
-    right = [leaf for leaf in leaves if leaf.correct]
-    if settings.otc == "group":  # k* is updated before it is used
-        for leaf in right:
+    """OTC-PO: an answer earns less for each call that it could have done without."""
+    if settings.otc == "group":  # k* is updated before it is used, and by right answers alone
+        for leaf in leaves:
             question = leaf.problem.question
-            fewest_calls[question] = min(leaf.calls, fewest_calls.get(question, leaf.calls))
-    for leaf in right:
-        fewest = fewest_calls.get(leaf.problem.question)
-        if leaf.reward > 0:  # scaling a penalty down would pay for calling
-            leaf.reward *= grpo.otc_factor(leaf.calls, fewest, settings.otc_c)
+            if leaf.correct:
+                fewest_calls[question] = min(leaf.calls, fewest_calls.get(question, leaf.calls))
+    for leaf in leaves:
+        fewest = fewest_calls.get(leaf.problem.question, 0)
+        # Partial credit pays too, or a near miss would outearn a right answer. With fewer calls
+        # than k* it pays nothing. A penalty is left alone: to scale it would reward calling.
+        if leaf.reward > 0:
+            leaf.reward *= grpo.otc_factor(max(leaf.calls, fewest), fewest, settings.otc_c)
 
 
 def update(
@@ -147,38 +144,62 @@ def update(
         raise ValueError("every own token needs an advantage: call `score` before `update`")
     total_tokens = sum(len(row.advantages) for row in rows)
     rows = [row for row in rows if any(row.advantages)]  # the others count, but have no gradient
-    packs = packs_of(agent, rows, settings)
-    old_logprobs = []  # for each pack, from before the first step
-    health = Health(rows, settings.updates)
+    old_logprobs: dict[int, Tensor] = {}  # for each row, from before the first step
+    settings = _as_sampled(settings, rows)
+    backward = partial(_backward, agent, rows, old_logprobs, total_tokens, settings)
 
-    for epoch in range(settings.updates if rows else 0):
-        for number, pack in enumerate(packs):
-            new = pack_logprobs(agent, pack, rows, settings)  # [own tokens]
-            if epoch == 0:
-                old_logprobs.append(new.detach())
-            advantages = [advantage for i in pack.paths for advantage in rows[i].advantages]
-            loss, clipped = grpo.clipped_loss(
-                new,
-                old_logprobs[number],
-                new.new_tensor(advantages),
-                total_tokens=total_tokens,
-                clip=settings.clip,
-                clip_high=settings.clip_high,
-            )
-            loss.backward()
-            health.add_pack(pack, old_logprobs[number], loss, clipped)
-
+    steps = []
+    for _ in range(settings.updates if rows else 0):
+        loss, clipped = within_memory(agent, "--pack-tokens", settings.pack_tokens, backward)
         norm = torch.nn.utils.clip_grad_norm_(agent.model.parameters(), max_norm=1.0)
         if norm.isfinite():  # one NaN would ruin the weights and Adam's state for good
             optimiser.step()
         optimiser.zero_grad()
-        health.add_step(norm)
-    return health.figures()
+        steps.append((loss, clipped, norm.item()))
+    return health_of_update(rows, old_logprobs, steps)
+
+
+def _backward(
+    agent: Agent,
+    rows: list[Row],
+    old_logprobs: dict[int, Tensor],
+    total_tokens: int,
+    settings: Settings,
+    pack_tokens: int,
+) -> list[float]:
+    """Add up the gradient, a micro-batch at a time. Returns the loss and the tokens clipped."""
+    totals = []
+    for pack in packs_of(agent, rows, replace(settings, pack_tokens=pack_tokens)):
+        new = pack_logprobs(agent, pack, rows, settings)  # [own tokens], row after row
+        lengths = [len(rows[i].advantages) for i in pack.paths]
+        for i, values in zip(pack.paths, new.detach().split(lengths)):
+            old_logprobs.setdefault(i, values)
+        advantages = [advantage for i in pack.paths for advantage in rows[i].advantages]
+        loss, clipped = grpo.clipped_loss(
+            new,
+            torch.cat([old_logprobs[i] for i in pack.paths]),
+            new.new_tensor(advantages),
+            total_tokens=total_tokens,
+            clip=settings.clip,
+            clip_high=settings.clip_high,
+        )
+        loss.backward()
+        totals.append(torch.stack([loss.detach(), clipped]))
+    return torch.stack(totals).sum(0).nan_to_num().tolist()
+
+
+def _as_sampled(settings: Settings, rows: list[Row]) -> Settings:
+    """The loss must score the policy that was sampled, so the rows' own temperature comes first."""
+    temperatures = {row.temperature or settings.temperature for row in rows}
+    if len(temperatures) > 1:
+        raise ValueError(f"these rows were sampled at different temperatures: {temperatures}")
+    return replace(settings, temperature=next(iter(temperatures), settings.temperature))
 
 
 @torch.no_grad()
 def logprobs(agent: Agent, rows: list[Row], settings: Settings) -> list[list[float]]:
     """What `agent` makes of each row's own tokens: a reference model's side of a KL penalty."""
+    settings = _as_sampled(settings, rows)
     found = {}
     for pack in packs_of(agent, rows, settings):
         values = iter(pack_logprobs(agent, pack, rows, settings).tolist())
@@ -188,13 +209,12 @@ def logprobs(agent: Agent, rows: list[Row], settings: Settings) -> list[list[flo
 
 
 def warm_start(team: Team, settings: Settings, problems: Problems) -> None:
-    """Imitation is the same update with an advantage of 1: its gradient is cross-entropy's."""
+    """SFT is the same update with an advantage of 1: its gradient is cross-entropy's."""
     imitation = replace(settings, temperature=1.0, updates=1)
     course = lessons.Course(team, settings, problems)
-    for name, agent in team.agents.items():
-        torch.manual_seed(seed(settings.seed, name))
-        steps = settings.warm_steps if name == "reasoner" else settings.helper_warm_steps
-        examples = course.rows_for(name)
+    for name, agent in team.learners.items():
+        torch.manual_seed(seed_for(settings.seed, name))
+        steps, examples = course.for_agent(agent)
         optimiser = adam(agent, settings.warm_lr)
         for step in progress(range(steps), f"warm start, {name}", disable=not steps):
             rise = (step + 1) / (0.05 * steps)
@@ -210,14 +230,17 @@ def adam(agent: Agent, lr: float) -> Optimizer:
     return torch.optim.AdamW(weights, lr=lr, betas=(0.9, 0.99), weight_decay=0.0, fused=True)
 
 
-def _evaluate(run: Run, team: Team, held_out: list[Problem], reward: Reward | None) -> None:
-    """Answer the held-out problems, and sample a few trees for people to read."""
-    answers = answer_greedily(team, held_out)
-    torch.manual_seed(seed(run.settings.seed, "trees"))
-    m, n = tree_shape(run.settings)
-    trees = rollout(team, held_out[:4], m=m, n=n)
-    score(trees, run.settings, reward=reward)
-    report.log_evaluation(run, team, answers, trees)
+def _evaluate_and_save(run: Run, team: Team, held_out: list[Problem]) -> None:
+    """Each only if it is due. An evaluation also samples a few trees for people to read."""
+    if run.needs_evaluation:
+        answers = answer_greedily(team, held_out)
+        torch.manual_seed(seed_for(run.settings.seed, "trees"))
+        m, n = tree_shape(run.settings)
+        trees = rollout(team, held_out[:4], m=m, n=n)
+        score(trees, run.settings, reward=run.reward)
+        report.log_evaluation(run, team, answers, trees)
+    if run.due(run.settings.save_every):
+        run.save()
 
 
 def main() -> None:

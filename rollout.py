@@ -7,157 +7,40 @@
     team = Team(reasoner=Agent(model, tokenizer), helper=Agent(other, tokenizer), sandbox=box)
     leaves = rollout(team, problems, m=8, n=4)    # problem by problem, 32 leaves each
 
-Read `rollout` first. All that is particular to maths with Python is one value, `MATHS`, a `Task`.
+Read `rollout` first. All that is particular to maths with Python is one value, `MATHS`, a `Task`
+(see msarl_kit/task.py).
 
 The whole batch goes through each phase together. Sampled ids are never decoded and encoded again,
 because the same text can come back as other ids, and the loss would then score tokens that the
 model never chose.
 """
 
-import re
-import textwrap
+import sys
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
-from functools import cache
+from functools import cache, cached_property, partial
 from typing import Any, NamedTuple
 
 import torch
+from jinja2 import TemplateError
 
 from data import Problem
 from generate import Sample, generate
-from grade import equivalent, final_answer, is_right, last_boxed
+from grade import equivalent, last_boxed
+from msarl_kit.syntax import Fence, Tags, after_thought
+from msarl_kit.task import MATHS, Call, Task, one_each, scores_of, text_only
 from sandbox import Result, Sandbox
 
-__all__ = ["MATHS", "Agent", "Fence", "Leaf", "Row", "Tags", "Task", "Team", "Turn", "rollout"]
+__all__ = ["MATHS", "Agent", "Call", "Fence", "Leaf", "Row", "Tags", "Task", "Team", "Turn"]
+__all__ += ["rollout"]
 __all__ += ["Problem", "Sample", "Sandbox", "equivalent", "generate", "last_boxed"]  # handed on
 
-_NO_CALLS_LEFT = "No calls are left. Finish without code."
+TOY_TEMPLATE = "{{ messages[-1]['content'] }}<|go|>"  # the toy model reads no instructions
 _CUT = "\n[... output cut ...]\n"
-
-
-# ---- The task: what the agents are told, how they call, and what is right ----
-
-
-class Block(NamedTuple):
-    """A call or a reply, and where it stands in a longer text."""
-
-    start: int
-    end: int
-    text: str
-    closed: bool
-
-
-@dataclass(frozen=True)
-class Tags:
-    """Text between two marks: Tags("<search>", "</search>")."""
-
-    opening: str
-    closing: str
-
-    def wrap(self, text: str) -> str:
-        """A closing mark inside `text` is broken by a space, or becomes one if it is too short."""
-        inert = f"{self.closing[0]} {self.closing[1:]}" if self.closing[1:] else " "
-        return self.opening + text.replace(self.closing, inert) + self.closing
-
-    def blocks(self, text: str) -> Iterator[Block]:
-        pattern = rf"{re.escape(self.opening)}(.*?)({re.escape(self.closing)}|\Z)"
-        for match in re.finditer(pattern, text, re.DOTALL):
-            yield Block(match.start(), match.end(), match[1].strip(), closed=bool(match[2]))
-
-
-@dataclass(frozen=True)
-class Fence:
-    """A Markdown code block in one language: Fence("python")."""
-
-    language: str
-    aliases: tuple[str, ...] = ()
-    closing = "```"
-
-    def wrap(self, text: str) -> str:
-        longest = max(map(len, re.findall("`+", text)), default=0)
-        fence = "`" * max(3, longest + 1)  # so that no fence in the text can close the block
-        body = text.removesuffix("\n")
-        return f"{fence}{self.language}\n{body}\n{fence}"
-
-    def blocks(self, text: str) -> Iterator[Block]:
-        end = 0
-        for opening in re.finditer(r"(`{3,}|~{3,})[ \t]*(\w*)([^`\n]*)\n", text):
-            fence, language, rest = opening.groups()
-            if opening.start() < end:  # inside the block before
-                continue
-            margin = text[: opening.start()].rpartition("\n")[2]
-            on_its_own_line = rf"^[ \t]{{0,{len(margin) + 3}}}{fence}+"
-            after_the_last_line = rf"(?<=[^\s`~]) ?{fence}(?=\r?\n)"  # a slip that models make
-            closer = re.compile(f"{on_its_own_line}|{after_the_last_line}", re.MULTILINE)
-            closing = closer.search(text, opening.end())
-            # After other words, a fence is only being named, unless a whole block follows.
-            if margin.strip() and (rest.strip() or not language or not closing):
-                continue
-            body_end, end = closing.span() if closing else (len(text), len(text))
-            body = text[opening.end() : body_end]
-            if language.lower() in (self.language.lower(), *self.aliases):
-                body = textwrap.dedent(body) if margin else body
-                yield Block(opening.start(), end, body, closed=bool(closing))
-
-
-_THOUGHT = Tags("<think>", "</think>")
-
-
-def _without(text: str, *syntaxes: Tags | Fence) -> str:
-    for syntax in syntaxes:
-        for block in reversed(list(syntax.blocks(text))):
-            text = text[: block.start] + text[block.end :]
-    return text
-
-
-@dataclass(frozen=True, kw_only=True)
-class Task:
-    """Plain data and functions. `dataclasses.replace(MATHS, ...)` makes a new one."""
-
-    prompt: str  # the Reasoner's system prompt
-    prompt_without_tool: str  # the same, for a team that has no tool
-    helper_prompt: str
-    call: Tags | Fence  # a turn ends where a call does
-    reply: Tags | Fence  # how an output, or the Helper's words, are set into the Reasoner's row
-    answer: Callable[[str], str | None]  # the Reasoner's own prose -> its answer, if it gave one
-    is_right: Callable[[str, str], bool]  # (answer, gold)
-    # The texts of a batch of calls -> an output for each. None: the team's Python sandbox.
-    tool: Callable[[list[str]], Sequence[str | Result]] | None = None
-
-    def __post_init__(self) -> None:
-        for syntax in (self.call, self.reply):
-            if not getattr(syntax, "closing", ""):
-                raise ValueError(f"a call or a reply needs two Tags or a Fence, not {syntax!r}")
-
-    def find_call(self, turn: str) -> str | None:
-        """The text of a turn's first whole call. A draft inside <think> is none."""
-        blocks = self.call.blocks(_without(turn, _THOUGHT))
-        return next((block.text for block in blocks if block.closed), None)
-
-    def find_answer(self, turns: Sequence[str]) -> str | None:
-        """The answer in the Reasoner's turns: none from a thought, a call or an invented reply."""
-        prose = [_without(turn, _THOUGHT, self.call, self.reply) for turn in turns]
-        return self.answer("\n".join(prose))
-
-    def solves(self, answer: str | None, problem: Problem) -> bool:
-        golds = (problem.answer, *problem.alternatives)
-        return answer is not None and any(self.is_right(answer, gold) for gold in golds)
-
-
-MATHS = Task(
-    # Qwen2.5-Math was trained on these two prompts, to the letter.
-    prompt="Please integrate natural language reasoning with programs to solve the problem above, "
-    "and put your final answer within \\boxed{}.",
-    prompt_without_tool="Please reason step by step, and put your final answer within \\boxed{}.",
-    helper_prompt="Say briefly what the program's output means for the question.",
-    call=Fence("python", aliases=("py", "python3")),
-    reply=Fence("output"),
-    answer=final_answer,
-    is_right=is_right,
-)
+_SEAM = "\ud800"  # no valid text holds this. No token may span it: see `Agent._escape`
 
 
 # ---- Who takes part, and what they leave behind ----
@@ -175,11 +58,14 @@ class Agent:
         thinking: bool = False,
         fast: bool = True,  # False: always use the model's own forward pass and cache
     ) -> None:
-        self.fast = fast
         self.model = model
         self.tokenizer = tokenizer
+        self.fast = fast
         self._bf16 = bf16
         self._thinking = thinking
+        self._limits: dict[str, int] = {}  # what `within_memory` has had to lower
+        added = tokenizer.added_tokens_decoder
+        self._special = {token.content: i for i, token in added.items() if token.special}
         self.vocab_size = len(tokenizer)  # Qwen has output rows that are no token
         self.end_id = self._end_of_turn()
         listed = model.generation_config.eos_token_id  # none, one or several
@@ -191,46 +77,89 @@ class Agent:
 
     def encode(self, text: str) -> list[int]:
         """Plain text in mid-row. An "<|im_end|>" in an output must not become the end token."""
-        # SentencePiece puts a space before a text's first word, so encode behind a stand-in.
-        options = dict(add_special_tokens=False, split_special_tokens=True)
-        skipped = len(self.tokenizer.encode("\0", **options))
-        return self.tokenizer.encode("\0" + text, **options)[skipped:]
+        return self._ids(self._escape(text))
 
     def decode(self, ids: list[int]) -> str:
         return self.tokenizer.decode([token for token in ids if token not in self.stop_ids])
 
     def prompt(self, system: str, user: str) -> list[int]:
         """The chat template is rendered once. From then on we only append ids."""
+        return self._prompt(system, (), self._escape(user))
 
-        def rendered(content: str) -> str:
-            chat = [{"role": "system", "content": system}, {"role": "user", "content": content}]
-            return self.tokenizer.apply_chat_template(
-                chat, tokenize=False, add_generation_prompt=True, enable_thinking=self._thinking
-            )
+    def _escape(self, text: str, but: Sequence[str] = ()) -> str:
+        """Put a seam into each special token that a text spells, so that it is encoded as text."""
+        text = text.encode(errors="backslashreplace").decode()  # no tokenizer takes a surrogate
+        for token in self._special:
+            if token in text and token not in but:
+                text = text.replace(token, token[0] + _SEAM + token[1:])
+        return text
 
-        if not self._special_ids(user):
-            return self._template_ids(rendered(user))
-        before, after = rendered("\0").split("\0")  # the user's text must stay text
-        return self._template_ids(before) + self.encode(user) + self._template_ids(after)
+    def _ids(self, text: str, starts_row: bool = False) -> list[int]:
+        """Our own marks, which may be special tokens, around text that has been escaped."""
+        encode = partial(self.tokenizer.encode, add_special_tokens=False)
+        pieces = text.split(_SEAM)
+        ids = encode(pieces.pop(0)) if starts_row else []
+        for piece in pieces:
+            # SentencePiece puts a space before a text's first word, so encode behind a stand-in.
+            ids += encode("\0" + piece)[len(encode("\0")) :]
+        return ids
 
-    def _template_ids(self, text: str) -> list[int]:
-        return self.tokenizer.encode(text, add_special_tokens=False)
+    def _render(self, chat: Sequence[tuple[str, str]], schemas: Sequence[Any] = ()) -> str:
+        return self.tokenizer.apply_chat_template(
+            [{"role": role, "content": content} for role, content in chat],
+            tools=list(schemas) or None,
+            add_generation_prompt=chat[-1][0] != "assistant",
+            enable_thinking=self._thinking,
+            tokenize=False,
+        )
 
-    def _special_ids(self, text: str) -> list[int]:
-        plain = set(self.tokenizer.encode(text, split_special_tokens=True))
-        added = self.tokenizer.added_tokens_decoder
-        unusual = [token for token in self._template_ids(text) if token not in plain]
-        return [token for token in unusual if token in added and added[token].special]
+    def _prompt(
+        self, system: str, earlier: Sequence[Sequence[str]], user: str, schemas: Sequence[Any] = ()
+    ) -> list[int]:
+        """A problem's own system message follows the task's, and its earlier turns come next."""
+        chat = [(role, self._escape(text)) for role, text in earlier] + [("user", user)]
+        instructions = [system] + [text for role, text in chat if role == "system"]
+        system = "\n\n".join(dict.fromkeys(filter(None, instructions)))
+        chat = [(role, text) for role, text in chat if role != "system"]
+        if self._takes_system_messages:
+            chat.insert(0, ("system", system))
+        elif system:
+            chat[0] = (chat[0][0], f"{system}\n\n{chat[0][1]}")
+        text = self._render(chat, schemas)
+        if schemas and text == self._render(chat):
+            raise ValueError("this model's chat template shows no functions: use one such as Qwen")
+        return self._ids(text, starts_row=True)
+
+    @cached_property
+    def _takes_system_messages(self) -> bool:
+        """Some templates raise an error on one, and some drop it in silence."""
+        with suppress(TemplateError):
+            shown = "\0" in self._render([("system", "\0"), ("user", "Hi")])
+            return shown or self.tokenizer.chat_template == TOY_TEMPLATE
+        return False
 
     def _end_of_turn(self) -> int:
         """The token with which the chat template ends a reply. A base model's config omits it."""
-        chat = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "\0"}]
         if self.tokenizer.chat_template:
-            ending = self.tokenizer.apply_chat_template(chat, tokenize=False).rpartition("\0")[2]
-            for token in self._special_ids(ending):
-                if token != self.tokenizer.bos_token_id:
+            ending = self._render([("user", "Hi"), ("assistant", "\0")]).rpartition("\0")[2]
+            for token in self._ids(ending):
+                if token in self._special.values() and token != self.tokenizer.bos_token_id:
                     return token
         return self.tokenizer.eos_token_id
+
+
+def within_memory(agent: Agent, flag: str, tokens: int, work: Callable[[int], Any]) -> Any:
+    """`work(tokens)`. If the GPU runs out of memory, it is done again with half as many."""
+    while True:
+        tokens = min(tokens, agent._limits.get(flag, tokens))
+        try:
+            return work(tokens)
+        except torch.OutOfMemoryError:
+            if tokens < 128:
+                raise
+        agent.model.zero_grad()
+        agent._limits[flag] = tokens // 2
+        print(f"The GPU ran out of memory. Going on with {flag} {tokens // 2}.", file=sys.stderr)
 
 
 @dataclass(kw_only=True)
@@ -252,10 +181,15 @@ class Team:
     seconds: dict[str, float] = field(default_factory=lambda: defaultdict(float), init=False)
 
     @property
-    def tool(self) -> Callable[[list[str]], Sequence[str | Result]] | None:
-        if self.task.tool is None and self.sandbox is not None:
+    def tool(self) -> Callable[[list[str]], Any] | None:
+        if self.task.tool is None and self.task.environment is None and self.sandbox is not None:
             return self.sandbox.run_batch
         return self.task.tool
+
+    @property
+    def environment(self) -> Callable[[list[Call]], Any] | None:
+        """Whatever answers this team's calls, in the one form that the rollout knows."""
+        return partial(text_only, self.tool) if self.tool else self.task.environment
 
     @property
     def agents(self) -> dict[str, Agent]:
@@ -263,11 +197,22 @@ class Team:
             return {"reasoner": self.reasoner}
         return {"reasoner": self.reasoner, "helper": self.helper}
 
+    @property
+    def learners(self) -> dict[str, Agent]:
+        """The agents with weights of their own: one, if the same agent plays both roles."""
+        return {"reasoner": self.reasoner} if self.helper is self.reasoner else self.agents
+
+    def solve(self, question: str, row: dict[str, Any] | None = None) -> "Leaf":
+        """Answer one question that has no ground truth. `row` is for a tool that reads one."""
+        unjudged = replace(self.task, judge=lambda leaves: [False] * len(leaves))
+        return rollout(replace(self, task=unjudged), [Problem(question, "", row=row or {})])[0]
+
     def without_tool(self) -> "Team":
-        return replace(self, sandbox=None, task=replace(self.task, tool=None))
+        return replace(self, sandbox=None, task=replace(self.task, tool=None, environment=None))
 
     def context_of(self, agent: Agent) -> int:
-        return min(self.context, agent.model.config.max_position_embeddings)
+        config = agent.model.config.get_text_config()
+        return min(self.context, getattr(config, "max_position_embeddings", None) or self.context)
 
     @contextmanager
     def timing(self, phase: str) -> Iterator[None]:
@@ -284,14 +229,17 @@ class Row:
     own: list[bool] = field(default_factory=list)  # for each id: sampled by this agent, or given?
     logprobs: list[float] = field(default_factory=list)  # the sampler's, for each own token
     advantages: list[float] = field(default_factory=list)  # for each own token, once scored
+    temperature: float = field(default=0.0, repr=False, compare=False)  # the sampler's, if known
 
     # These three return a new row, so that leaves can share what came before their fork.
     def given(self, ids: list[int]) -> "Row":
-        return Row(self.ids + ids, self.own + [False] * len(ids), self.logprobs)
+        own = self.own + [False] * len(ids)
+        return Row(self.ids + ids, own, self.logprobs, temperature=self.temperature)
 
     def sampled(self, sample: Sample) -> "Row":
         own = self.own + [True] * len(sample.ids)
-        return Row(self.ids + sample.ids, own, self.logprobs + sample.logprobs)
+        logprobs = self.logprobs + sample.logprobs
+        return Row(self.ids + sample.ids, own, logprobs, temperature=self.temperature)
 
     def with_advantage(self, advantage: float) -> "Row":
         return replace(self, advantages=[advantage] * sum(self.own))
@@ -323,8 +271,14 @@ class Leaf:
     truncated: bool = False
     answer: str | None = None
     correct: bool = False
+    partial_credit: float = 0.0  # a judge's score for an answer that is not wholly right
     reward: float = 0.0
+    history: tuple[str, ...] = ()  # the text of each call that was run
     _call: str | None = None  # the call that the Reasoner's last turn ended on
+
+    @property
+    def score(self) -> float:
+        return 1.0 if self.correct else self.partial_credit
 
     @property
     def _awaits_reply(self) -> bool:
@@ -339,7 +293,7 @@ def rollout(team: Team, problems: list[Problem], *, m: int = 1, n: int = 1) -> l
     (q * m + i) * n + j."""
     trajectories = []
     for problem in problems:
-        row = reasoner_prompt(team, problem.question)
+        row = reasoner_prompt(team, problem)
         trajectories += [Leaf(problem=problem, reasoner=row) for _ in range(m)]
     _reason(team, trajectories)
     _call_tool(team, trajectories)
@@ -359,7 +313,7 @@ def rollout(team: Team, problems: list[Problem], *, m: int = 1, n: int = 1) -> l
         _call_tool(team, waiting)
 
     with team.timing("grader"):
-        _grade(team.task, leaves)
+        judge_leaves(team.task, leaves)
     return leaves
 
 
@@ -367,7 +321,9 @@ def _reason(team: Team, leaves: list[Leaf]) -> None:
     """One Reasoner turn. It stops where a call ends, before it can invent the output."""
 
     def has_called(text: str) -> bool:
-        call = team.task.find_call(text) if team.tool else None
+        if team.environment is None or team.task.schemas:  # a message runs to its end token
+            return False
+        call = team.task.find_call(text)
         if call is not None and leaves[0].calls < team.max_calls:  # all have made as many calls
             _start_early(team, call)
         return call is not None
@@ -377,7 +333,7 @@ def _reason(team: Team, leaves: list[Leaf]) -> None:
         written = _sample(team, team.reasoner, rows, team.turn_tokens, has_called)
     for leaf, (sample, text) in zip(leaves, written):
         was_last_turn = bool(leaf.turns) and leaf.turns[-1].who == "cap"
-        may_call = team.tool is not None and sample.stopped and not was_last_turn
+        may_call = team.environment is not None and sample.stopped and not was_last_turn
         leaf._call = team.task.find_call(text + "\n") if may_call else None  # its last line is over
         leaf.reasoner = leaf.reasoner.sampled(sample)
         leaf.turns += (Turn("reasoner", text),)
@@ -386,34 +342,30 @@ def _reason(team: Team, leaves: list[Leaf]) -> None:
 
 def _start_early(team: Team, call: str) -> None:
     """Our own sandbox can run a program while the other rows are still being written."""
-    if team.task.tool is None and type(team.sandbox) is Sandbox:
+    if type(team.sandbox) is Sandbox and team.tool == team.sandbox.run_batch:
         team.sandbox.start(call)
 
 
 def _call_tool(team: Team, leaves: list[Leaf]) -> None:
-    callers = defaultdict(list)  # a call depends on nothing but its text, so equal ones run once
+    callers = defaultdict(list)  # leaves in the same state that make the same call share one
     for leaf in leaves:
         if leaf._call is not None and leaf.calls < team.max_calls:
-            callers[leaf._call].append(leaf)
+            callers[leaf._call, id(leaf.problem), leaf.history].append(leaf)
         elif leaf._call is not None:
-            leaf.turns += (Turn("cap", _NO_CALLS_LEFT),)
+            leaf.turns += (Turn("cap", team.task.no_calls_left),)
+    if team.environment is None:
+        return
+    calls = [Call(text, same[0].problem, earlier) for (text, _, earlier), same in callers.items()]
     with team.timing("sandbox"):
-        results = _results(team, list(callers))
-    for call, result in zip(callers, results):
-        for leaf in callers[call]:
+        outputs = one_each(team.environment, calls, "environment")
+
+    for call, output, same in zip(calls, outputs, callers.values()):
+        result = output if hasattr(output, "status") else Result("ok", str(output))
+        for leaf in same:
             leaf.calls += 1
+            leaf.history += (call.text,)
             leaf.tool_errors += result.status != "ok"
-            output = cut_to_fit(team, leaf.problem.question, leaf.reasoner, call, result.output)
-            leaf.turns += (Turn("tool", output),)
-
-
-def _results(team: Team, calls: list[str]) -> list[Result]:
-    outputs: Any = team.tool(calls) if team.tool and calls else []
-    if not isinstance(outputs, list | tuple):
-        raise ValueError(f"the tool must return a list of outputs, not {outputs!r:.60}")
-    if len(outputs) != len(calls):
-        raise ValueError(f"the tool returned {len(outputs)} results for {len(calls)} calls")
-    return [each if hasattr(each, "status") else Result("ok", str(each)) for each in outputs]
+            leaf.turns += (Turn("tool", cut_to_fit(team, leaf.reasoner, call, result.output)),)
 
 
 def _interpret(team: Team, leaves: list[Leaf]) -> None:
@@ -423,16 +375,15 @@ def _interpret(team: Team, leaves: list[Leaf]) -> None:
     closing = team.task.reply.closing
     rows = []
     for leaf in leaves:
-        output = leaf.turns[-1].text
-        rows.append(helper_prompt(team, leaf.problem.question, leaf._call or "", output))
+        rows.append(helper_prompt(team, leaf.problem, leaf.history[-1], leaf.turns[-1].text))
 
     def has_closed(text: str) -> bool:
-        return closing in _without(text, _THOUGHT)
+        return closing in after_thought(text)
 
     with team.timing("helper"):
         written = _sample(team, team.helper, rows, team.helper_tokens, has_closed)
     for leaf, row, (sample, text) in zip(leaves, rows, written):
-        words = _without(text, _THOUGHT).partition(closing)[0]
+        words = after_thought(text).partition(closing)[0]
         leaf.helper += (row.sampled(sample),)
         leaf.turns += (Turn("helper", words.strip()),)
         # At its own limit the text is used as it stands. Short of that, the context ran out.
@@ -446,8 +397,8 @@ def _sample(
     if not rows:
         return []
     # Some chat templates open the thought themselves.
-    in_thought = agent.decode(rows[0].ids[-4:]).rstrip().endswith(_THOUGHT.opening)
-    prefix = _THOUGHT.opening if in_thought else ""
+    in_thought = agent.decode(rows[0].ids[-4:]).rstrip().endswith("<think>")
+    prefix = "<think>" if in_thought else ""
     last_characters = {team.task.call.closing[-1], team.task.reply.closing[-1]}
     last_characters |= {"~", "\ufffd"}  # Markdown's other fence, and a piece of any character
 
@@ -460,8 +411,8 @@ def _sample(
         # a closing mark can span tokens, and a token can run past it.
         return any(map(may_close, ids[-2:])) and is_done(prefix + agent.decode(ids))
 
-    with agent.autocast():
-        samples = generate(
+    def sample_with(cache_tokens: int) -> list[Sample]:
+        return generate(
             agent.model,
             [row.ids for row in rows],
             max_new_tokens=limit,
@@ -471,54 +422,86 @@ def _sample(
             stop=stop,
             vocab_size=agent.vocab_size,
             max_length=team.context_of(agent),
-            cache_tokens=team.cache_tokens,
-            pack_tokens=team.pack_tokens,
+            cache_tokens=cache_tokens,
+            pack_tokens=min(team.pack_tokens, cache_tokens),
             fast=agent.fast,
         )
+
+    with agent.autocast():
+        samples = within_memory(agent, "--cache-tokens", team.cache_tokens, sample_with)
     return [(sample, prefix + agent.decode(sample.ids)) for sample in samples]
 
 
-def _grade(task: Task, leaves: list[Leaf]) -> None:
-    solves = cache(task.solves)
-    for leaf in leaves:
-        if not leaf.truncated:
-            leaf.answer = task.find_answer([text for who, text in leaf.turns if who == "reasoner"])
-            leaf.correct = solves(leaf.answer, leaf.problem)
+def judge_leaves(task: Task, leaves: list[Leaf]) -> None:
+    """Give each leaf its answer and its score. One that ran out of tokens gets neither."""
+    finished = [leaf for leaf in leaves if not leaf.truncated]
+    for leaf in finished:
+        leaf.answer = task.find_answer([text for who, text in leaf.turns if who == "reasoner"])
+    for leaf, score in zip(finished, scores_of(task, finished)):
+        leaf.correct = score == 1
+        leaf.partial_credit = score if score < 1 else 0.0
 
 
 # ---- How text is set into rows. The warm start uses these too, so that it teaches this layout ----
 
 
-def reasoner_prompt(team: Team, question: str) -> Row:
-    system = team.task.prompt if team.tool else team.task.prompt_without_tool
-    return Row().given(team.reasoner.prompt(system, question))
+def reasoner_prompt(team: Team, problem: Problem) -> Row:
+    task, agent = team.task, team.reasoner
+    system = task.prompt if team.environment else task.prompt_without_tool
+    schemas = task.schemas if team.environment else ()
+    ids = agent._prompt(system, problem.messages, agent._escape(problem.question), schemas)
+    return Row(temperature=team.temperature).given(ids)
 
 
-def helper_prompt(team: Team, question: str, call: str, output: str) -> Row:
+def helper_prompt(team: Team, problem: Problem, call: str, output: str) -> Row:
     assert team.helper
-    task = team.task
+    task, agent = team.task, team.helper
+    question, call, output = map(agent._escape, (problem.question, call, output))
     message = f"{question}\n{task.call.wrap(call)}\n{task.reply.wrap(output)}\n"
-    return Row().given(team.helper.prompt(task.helper_prompt, message))
+    ids = agent._prompt(task.helper_prompt, problem.messages, message)
+    return Row(temperature=team.temperature).given(ids)
 
 
 def with_reply(team: Team, row: Row, reply: str) -> Row:
-    agent = team.reasoner
+    task, agent = team.task, team.reasoner
+    reply = agent._escape(reply)
+    if task.schemas:
+        # Let the template write a tool message after a stand-in, and keep what follows that.
+        reply = reply.replace(task.reply.closing, _SEAM.join(task.reply.closing))
+        chat = [("user", "Hi"), ("assistant", "\0"), ("tool", reply)]
+        ids = agent._ids(agent._render(chat).partition("\0")[2])
+        has_ended = row.ids[-1] == ids[0]  # the model has written its own end token
+        return row.given(ids[1:] if has_ended else ids)
     has_newline = agent.decode(row.ids[-1:]).endswith("\n")  # a call's last token may bring one
-    text = team.task.reply.wrap(reply) + "\n"
-    return row.given(agent.encode(text if has_newline else "\n" + text))
+    text = task.reply.wrap(reply) + "\n"
+    return row.given(agent._ids(text if has_newline else "\n" + text))
 
 
-def cut_to_fit(team: Team, question: str, row: Row, call: str, output: str) -> str:
-    """An output, less as much of its middle as leaves its reader room for a turn."""
+def with_written(task: Task, agent: Agent, row: Row, text: str, ends: bool) -> Row:
+    """The row, as if the agent had sampled this text next."""
+    marks = []  # the only special tokens that a worked example may spell
+    for syntax in (task.call, task.answer):
+        if isinstance(syntax, Tags):
+            marks += [syntax.opening, syntax.closing]
+    ids = agent._ids(agent._escape(text, but=marks))
+    if ends or task.schemas:
+        ids.append(agent.end_id)
+    return replace(row, temperature=1.0).sampled(Sample(ids, [0.0] * len(ids)))
+
+
+def cut_to_fit(team: Team, row: Row, call: Call, output: str) -> str:
+    """An output, less as much of its middle as leaves its reader room for what is still to come."""
     output = output.strip()
     if team.helper:
         reader, turn = team.helper, team.helper_tokens
-        used = len(helper_prompt(team, question, call, _CUT).ids)
+        used = len(helper_prompt(team, call.problem, call.text, _CUT).ids)
+        outputs_to_read = 1
     else:
         reader, turn = team.reasoner, team.turn_tokens
         used = len(with_reply(team, row, _CUT).ids)
-    free = team.context_of(reader) - used
-    room = max(2, free - min(turn, free // 2))
+        outputs_to_read = max(1, team.max_calls - len(call.earlier))
+    share = (team.context_of(reader) - used) // outputs_to_read  # for this output and one turn
+    room = max(2, share - min(turn, share // 2))
     ids = reader.encode(output)
     if len(ids) <= room + len(reader.encode(_CUT)):
         return output

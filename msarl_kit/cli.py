@@ -2,7 +2,6 @@
 
 import os
 import runpy
-import signal
 import sys
 import time
 import traceback
@@ -14,22 +13,12 @@ from typing import Any
 
 import torch
 
-from data import Problem
-from msarl_kit import (
-    evaluation,
-    flags,
-    folders,
-    machine,
-    models,
-    pictures,
-    problems,
-    runs,
-    stop_at_once,
-)
+from msarl_kit import evaluation, flags, folders, machine, models, pictures, problems, runs
 from msarl_kit.display import notice, printable, show
-from msarl_kit.settings import PRESETS, Settings, check, preset
-from rollout import MATHS, Task, rollout
-from sandbox import Sandbox, SandboxError
+from msarl_kit.settings import PRESETS, Settings, check, preset, task_for
+from msarl_kit.task import is_the_users
+from rollout import MATHS, Task
+from sandbox import SandboxError
 
 _FIVE_BENCHMARKS = ["aime24", "aime25", "math500", "olympiadbench", "amc23"]
 _Named = dict[str, Any]  # the settings that the command names
@@ -113,54 +102,23 @@ def _continued(folder: Path, preset_name: str | None, named: _Named) -> Settings
 # ---- eval, pilot, solve and plot ----
 
 
-def _settings_for(source: str, named: _Named, task: Task, greedy: bool) -> Settings:
-    """A run brings its own agents and settings. A bare model gets the paper's, and works alone."""
-    if Path(source, "run.json").exists():
-        settings = _agents_of(Path(source), named, task)
-    else:
-        settings = Settings(model=source, mode="msarl" if "helper" in named else "tool")
-    if greedy:
-        settings = replace(settings, temperature=0.0)
-    settings = replace(settings, **named)
-    check(settings, training=False)
-    configs = models.configs_in(settings)  # a mistyped name fails here, before any data is fetched
-    if "cache_tokens" in named:
-        return settings
-    return replace(settings, cache_tokens=machine.cache_for_evaluation(configs, settings))
-
-
-def _agents_of(folder: Path, named: _Named, task: Task) -> Settings:
-    record = folders.describe(folder)
-    settings = folders.stored_settings(record)
-    if record["task"]["own"] and task is MATHS:
-        raise ValueError(f"{folder} was trained on a task of its own: name its file with --task")
-    if runs.task_differs(record, task):
-        notice(f"{folder} was trained on another task than this one.")
-
-    needs_helper = named.get("mode", settings.mode) == "msarl" and "helper" not in named
-    if needs_helper and settings.mode != "msarl":
-        raise ValueError(f"{folder} has no Helper: name one with --helper")
-    for name in ["reasoner", "helper"] if needs_helper else ["reasoner"]:
-        if not (folder / name).exists():
-            raise ValueError(f"{folder / name} is missing: run the train command again to save it")
-    helper = str(folder / "helper") if needs_helper else ""
-    return replace(settings, model=str(folder / "reasoner"), helper=helper, device="auto")
-
-
 def _measure(args: Namespace, named: _Named) -> None:
     task = _load_task(args.task)
     is_pilot = args.command == "pilot"
     if is_pilot:
         named = named | {"mode": "tool"}
-    settings = _settings_for(args.source, named, task, greedy=args.samples == 1)
+    if args.samples == 1:
+        named = {"temperature": 0.0} | named
+    settings = evaluation.settings_for(args.source, named, task)
+    task = task_for(settings, task)
 
     sets: evaluation.Sets = {}
     if not args.data and Path(args.source, "run.json").exists():
-        sets = evaluation.held_out_by(Path(args.source))
+        sets = evaluation.held_out_by(Path(args.source), task)
     else:
         for given in args.data or [settings.eval_data]:
             for name in _FIVE_BENCHMARKS if given == "paper" else [given]:
-                sets[name] = problems.load(name)
+                sets[name] = problems.load(name, task)
     sets = {name: problems.sample(found, args.limit) for name, found in sets.items()}
     out = args.out or Path("runs", f"{args.command}-{time.strftime('%Y%m%d-%H%M%S')}")
     measure = evaluation.pilot if is_pilot else evaluation.evaluate
@@ -175,11 +133,8 @@ def _solve(args: Namespace, named: _Named) -> None:
             raise ValueError("there is no run under runs/: train one, or name one with --run")
         source = str(max(checkpoints, key=os.path.getmtime).parent)
     task = _load_task(args.task)
-    settings = _settings_for(source, named, task, greedy=True)
-    with Sandbox(timeout=settings.timeout) as sandbox:
-        team = models.load_team(settings, sandbox, task, training=False)
-        team.task = replace(team.task, is_right=lambda answer, gold: False)  # there is no gold
-        (leaf,) = rollout(team, [Problem(args.question, "")])
+    settings = evaluation.settings_for(source, {"temperature": 0.0} | named, task)
+    leaf = evaluation.team_for(settings, task).solve(args.question, args.row)
     answer = "none: it ran out of tokens" if leaf.truncated else leaf.answer or "none was given"
     print(show([("question", args.question), *leaf.turns, ("answer", answer)]))
 
@@ -197,8 +152,6 @@ def main(train: Callable[..., None], argv: Sequence[str] | None = None) -> None:
     args = flags.parser().parse_args(argv)
     named = flags.named_settings(args)
     try:
-        if signal.getsignal(signal.SIGINT) is stop_at_once:
-            signal.signal(signal.SIGINT, signal.default_int_handler)
         if args.command == "train":
             _train(args, named, train)
         elif args.command == "solve":
@@ -208,11 +161,11 @@ def main(train: Callable[..., None], argv: Sequence[str] | None = None) -> None:
         else:
             _measure(args, named)
     except KeyboardInterrupt:
-        advice = " Run the same command again to continue from the last checkpoint."
+        advice = " Run the same command again to continue."
         notice("\nStopped." + (advice if args.command == "train" else ""))
         sys.exit(130)
     except (ValueError, OSError, MemoryError, RuntimeError) as error:
-        if os.environ.get("MSARL_DEBUG"):
+        if os.environ.get("MSARL_DEBUG") or is_the_users(error):
             raise
         sys.exit(f"msarl: {_one_line(error)}")
 

@@ -29,6 +29,11 @@ def progress(items: Iterable[Any] | None, title: str, **options: Any) -> tqdm:
     return tqdm(items, title, mininterval=0.1 if sys.stderr.isatty() else 30, **options)
 
 
+def table(lines: list[list[str]]) -> str:
+    widths = [max(map(len, column)) for column in zip(*lines)]
+    return printable("\n".join("  ".join(map(str.rjust, line, widths)) for line in lines))
+
+
 def show(turns: Sequence[Sequence[str]], indent: str = "") -> str:
     """Turns of text, with who wrote each in the margin."""
     lines = []
@@ -38,9 +43,15 @@ def show(turns: Sequence[Sequence[str]], indent: str = "") -> str:
     return "\n".join(lines)
 
 
-def show_tree(tree: list[Leaf], n: int) -> str:
+def show_trees(leaves: list[Leaf], m: int, n: int, count: int) -> str:
+    """Trees whose rewards differ come first, because only they teach anything."""
+    trees = sorted(chunks(leaves, m * n), key=lambda tree: len({leaf.reward for leaf in tree}) == 1)
+    return f"\n\n{'=' * 100}\n\n".join(_show_tree(tree, n) for tree in trees[:count]) + "\n"
+
+
+def _show_tree(tree: list[Leaf], n: int) -> str:
     problem = tree[0].problem
-    lines = [show([("question", problem.question), ("gold", problem.answer)])]
+    lines = [show([("question", problem.question), ("truth", problem.answer)])]
     for i, siblings in enumerate(chunks(tree, n), 1):
         first = siblings[0]
         lines.append(f"\ntrajectory {i}: advantage {sum(first.reasoner.advantages[:1]):+.2f}")

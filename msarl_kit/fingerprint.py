@@ -1,28 +1,24 @@
-"""Numbers that stand for things: a step's seed, and what a run must find unchanged to continue."""
+"""What a run records, so that it can tell whether it is being continued with the same things."""
 
-import dis
 import hashlib
-import re
-from collections.abc import Iterator
-from dataclasses import fields
-from functools import partial
-from types import CodeType, FunctionType
+from dataclasses import asdict, replace
 from typing import Any
 
 import torch
 
 from data import Problem
-from rollout import MATHS, Agent, Task
+from msarl_kit.problems import identity
+from msarl_kit.settings import BUILTIN_TASKS, seed_for
+from msarl_kit.task import Reward, reads_rows, rewards_of
+from rollout import Agent, Leaf, Row, Task, Turn, judge_leaves
 
-_OUR_MODULES = ("rollout", "grade", "sandbox")  # known by name, so that a release may mend them
+_PROMPTS = ("prompt", "prompt_without_tool", "helper_prompt")
 
 
-def seed(*parts: object) -> int:
-    return int.from_bytes(hashlib.sha256(repr(parts).encode()).digest()[:7], "big")
-
-
-def of_problems(problems: list[Problem]) -> int:
-    return seed([(problem.question, problem.answer, *problem.alternatives) for problem in problems])
+def of_problems(problems: list[Problem], task: Task) -> int:
+    if reads_rows(task):
+        return seed_for(list(map(identity, problems)))
+    return seed_for([(each.question, each.answer, *each.alternatives) for each in problems])
 
 
 def of_base(agent: Agent) -> str:
@@ -35,63 +31,39 @@ def of_base(agent: Agent) -> str:
     return digest.hexdigest()
 
 
+def of_start(agent: Agent) -> int:
+    """A few of every tensor's numbers: enough to know a model again under another name."""
+    return seed_for([weight.flatten()[:16].tolist() for weight in agent.model.parameters()])
+
+
 def of_task(task: Task) -> dict[str, Any]:
     """What a run records of its task. Never a path: a run folder must not make us run a file."""
-    parts = {part.name: getattr(task, part.name) for part in fields(task)}
-    record: dict[str, Any] = {"own": task != MATHS}
-    record |= {name: part for name, part in parts.items() if isinstance(part, str)}
-    record |= {"call": task.call.wrap("..."), "reply": task.reply.wrap("...")}
-    return record | {"fingerprint": of_function(task.answer, task.is_right, task.tool)}
+    record: dict[str, Any] = {"own": task not in BUILTIN_TASKS.values()}
+    record |= {name: getattr(task, name) for name in _PROMPTS}
+    return record | {"call": task.call.wrap("..."), "reply": task.reply.wrap("...")}
 
 
-def of_function(*functions: object) -> int:
-    """It follows what a function does, and not its comments, its layout or where its file is."""
-    return seed([_essence(function, seen=set()) for function in functions])
+def task_differs(then: dict[str, Any], task: Task) -> bool:
+    now = of_task(task)
+    return any(then.get(key) != now[key] for key in (now if now["own"] else ["own"]))
 
 
-def _essence(value: Any, seen: set[int]) -> Any:
-    if value is None or isinstance(value, int | float | str | bytes):
-        return value
-    if isinstance(value, tuple):
-        return [_essence(item, seen) for item in value]
-    if isinstance(value, re.Pattern):
-        return value.pattern
-    if isinstance(value, partial):
-        return _essence((value.func, value.args, *value.keywords.items()), seen)
-    if isinstance(value, CodeType):
-        return value.co_code, value.co_names, _essence(value.co_consts, seen)
-    if isinstance(value, FunctionType):
-        return _function_essence(value, seen)
-    if hasattr(value, "__wrapped__") or hasattr(value, "__func__"):  # a cache, or a method
-        return _essence(getattr(value, "__wrapped__", None) or value.__func__, seen)
-    if callable(value) and isinstance(type(value).__call__, FunctionType):
-        return _essence(type(value).__call__, seen)
-    return getattr(value, "__name__", type(value).__name__)  # a list or an object may hold state
+def keep(leaf: Leaf) -> dict[str, Any]:
+    """A leaf less its problem, as the plain data that a checkpoint may hold."""
+    kept = asdict(replace(leaf, problem=Problem("", "")))
+    return kept | {"problem": None, "turns": list(map(tuple, leaf.turns)), "answer": None}
 
 
-def _function_essence(function: FunctionType, seen: set[int]) -> Any:
-    if function.__module__ in _OUR_MODULES or id(function) in seen:
-        return function.__name__
-    seen.add(id(function))
-    code = function.__code__
-    cells = [cell.cell_contents for cell in function.__closure__ or ()]
-    instructions = list(_instructions(code))
-    names = [step.argval for step in instructions if step.opname == "LOAD_GLOBAL"]
-    reached = {name: function.__globals__.get(name) for name in names}
-    reached |= dict(zip(code.co_freevars, cells))
-    for instruction in instructions:
-        if instruction.opname in ("STORE_GLOBAL", "STORE_DEREF"):  # a counter is no part of it
-            reached.pop(instruction.argval, None)
-    for name, value in reached.items():
-        if callable(value) and getattr(value, "__module__", None) != function.__module__:
-            reached[name] = getattr(value, "__name__", None)  # a library may be upgraded
-    defaults = (function.__defaults__, *(function.__kwdefaults__ or {}).items())
-    return _essence((code, defaults, *reached.items()), seen)
-
-
-def _instructions(code: CodeType) -> Iterator[dis.Instruction]:
-    """With those of the comprehensions and lambdas inside it."""
-    yield from dis.get_instructions(code)
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            yield from _instructions(constant)
+def count_rescored(
+    kept: list[dict[str, Any]], held_out: list[Problem], task: Task, reward: Reward | None
+) -> int:
+    """Code is known by what it does: how many of these answers does it now score differently?"""
+    leaves = []
+    for problem, plain in zip(held_out, kept):
+        leaf = Leaf(**plain | {"problem": problem})
+        leaf.turns = tuple(Turn(*turn) for turn in plain["turns"])
+        leaf.reasoner = Row(**plain["reasoner"])
+        leaf.helper = tuple(Row(**row) for row in plain["helper"])
+        leaves.append(leaf)
+    judge_leaves(task, leaves)
+    return sum(leaf.reward != now for leaf, now in zip(leaves, rewards_of(leaves, reward)))

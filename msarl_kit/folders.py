@@ -2,16 +2,20 @@
 
 import json
 import os
+import pickle
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import fields, replace
 from pathlib import Path
 from typing import IO, Any
 
-from data import Problem
-from msarl_kit.settings import Settings
-from rollout import Leaf
+import torch
 
-FORMAT = 2
+from data import Problem
+from msarl_kit.problems import name_of
+from msarl_kit.settings import Settings
+from rollout import MATHS, Leaf, Task
+
+FORMAT = 3
 _MAY_BE_PATHS = ("model", "helper", "train_data", "eval_data", "warm_data")
 
 
@@ -34,11 +38,36 @@ def describe(folder: Path) -> dict[str, Any]:
     return {"began_in_format": 1, "task": {"own": False}, "paths": {}} | record
 
 
+def recorded(settings: Settings) -> dict[str, Any]:
+    """The settings as JSON can hold them."""
+    values = {setting.name: getattr(settings, setting.name) for setting in fields(settings)}
+    return values | {key: name_of(values[key]) for key in _MAY_BE_PATHS}
+
+
+def task_for_reading(record: dict[str, Any], task: Task) -> Task:
+    """Before format 3 every file was read as maths, and a run keeps the problems it began with."""
+    return task if record["began_in_format"] >= 3 else MATHS
+
+
+def read_checkpoint(folder: Path) -> dict[str, Any]:
+    path = folder / "checkpoint.pt"
+    try:
+        return torch.load(path, map_location="cpu", weights_only=True, mmap=True)
+    except (RuntimeError, OSError, pickle.UnpicklingError) as error:
+        raise ValueError(f"{path} is damaged, or holds more than tensors and plain data") from error
+
+
+def step_of(agent_folder: Path) -> int | None:
+    """The step at which an agent was saved. Before format 3 it was not recorded."""
+    path = agent_folder / "step.txt"
+    return int(path.read_text()) if path.exists() else None
+
+
 def paths_in(settings: Settings) -> dict[str, str]:
     """Where the settings' files and folders stand, whichever folder a later command is run from."""
     paths = {}
     for key in _MAY_BE_PATHS:
-        name = os.path.expanduser(getattr(settings, key))
+        name = os.path.expanduser(name_of(getattr(settings, key)))
         is_file_not_set = "." in name or "/" in name  # a set's name wins over a file's
         if os.path.exists(name) and (is_file_not_set or not key.endswith("_data")):
             paths[key] = os.path.abspath(name)
@@ -67,12 +96,15 @@ def write_whole(path: Path, write: Callable[[IO[bytes]], object]) -> None:
     """Whatever happens meanwhile, `path` holds either its old contents or all of the new."""
     partial = path.with_name(path.name + ".partial")
     try:
+        path.parent.mkdir(parents=True, exist_ok=True)
         with partial.open("wb") as file:
             write(file)
             file.flush()
             os.fsync(file.fileno())
         partial.replace(path)
     except (OSError, RuntimeError) as error:  # torch.save reports a full disk as a RuntimeError
+        if isinstance(error.__context__, KeyboardInterrupt | SystemExit):  # and these too
+            raise error.__context__ from None
         raise OSError(
             f"cannot write {path} (is the disk full?); the last checkpoint is whole"
         ) from error
@@ -85,7 +117,7 @@ def write_text(path: Path, text: str) -> None:
 
 
 def write_rows(path: Path, rows: list[dict[str, Any]]) -> None:
-    write_text(path, "".join(json.dumps(row) + "\n" for row in rows))
+    write_text(path, "".join(json.dumps(row, default=str) + "\n" for row in rows))
 
 
 def read_rows(path: Path) -> list[dict[str, Any]]:
@@ -99,16 +131,23 @@ def save_trajectories(path: Path, leaves: list[Leaf]) -> None:
         problem = leaf.problem
         row: dict[str, Any] = {"question": problem.question, "gold": problem.answer}
         row |= {"alternatives": problem.alternatives, "level": problem.level}
-        for key in ("answer", "correct", "calls", "truncated", "turns"):
+        row |= {"messages": problem.messages, "row": problem.row}
+        for key in ("answer", "correct", "score", "calls", "truncated", "turns"):
             row[key] = getattr(leaf, key)
         rows.append(row)
-    path.parent.mkdir(parents=True, exist_ok=True)
     write_rows(path, rows)
 
 
 def problems_in(trajectories: Path) -> list[Problem]:
     problems = []
     for row in read_rows(trajectories):
-        others = tuple(row.get("alternatives", ()))
-        problems.append(Problem(row["question"], row["gold"], row["level"], alternatives=others))
+        problem = Problem(
+            row["question"],
+            row["gold"],
+            row["level"],
+            alternatives=tuple(row.get("alternatives", ())),
+            messages=tuple(map(tuple, row.get("messages", ()))),
+            row=row.get("row", {}),
+        )
+        problems.append(problem)
     return problems

@@ -44,7 +44,7 @@ def training_problems(settings: Settings, held_out: list[Problem]) -> list[Probl
 
 def files_are_untouched(stored: Settings, given: Settings, checkpoint: Path) -> bool:
     """If so, problems that differ do so because we have since corrected how a file is read."""
-    names = (given.train_data, given.eval_data)
+    names = (problems.name_of(given.train_data), problems.name_of(given.eval_data))
     if names != (stored.train_data, stored.eval_data):
         return False
     times = [os.path.getmtime(name) for name in names if os.path.exists(name)]
@@ -53,7 +53,7 @@ def files_are_untouched(stored: Settings, given: Settings, checkpoint: Path) -> 
 
 def check_bases(team: Team, folder: Path) -> None:
     """The adapters' base has no fingerprint. But merged, they must give the saved agents."""
-    for name, agent in team.agents.items():
+    for name, agent in team.learners.items():
         try:
             saved = safe_open(folder / name / "model.safetensors", "pt")
         except (OSError, SafetensorError):

@@ -7,18 +7,19 @@ import random
 import re
 from collections.abc import Iterator
 from dataclasses import replace
-from itertools import count
+from itertools import chain, count, zip_longest
 from typing import Any
 
 from data import Problem
-from generate import Sample
 from msarl_kit import toy, transcripts
 from msarl_kit.display import notice
-from msarl_kit.problems import Problems, noted_steps
+from msarl_kit.problems import Problems, name_of, noted_steps
 from msarl_kit.settings import Settings
+from msarl_kit.task import one_each
 from msarl_kit.transcripts import Example
 from rollout import (
     Agent,
+    Call,
     Row,
     Team,
     cut_to_fit,
@@ -26,35 +27,32 @@ from rollout import (
     reasoner_prompt,
     rollout,
     with_reply,
+    with_written,
 )
 
 
 def rows_of(team: Team, example: Example) -> dict[str, list[Row]]:
     """Each agent's rows for an example, laid out exactly as a rollout would lay them out."""
-    task = team.task
-    row = reasoner_prompt(team, example.question)
+    task, problem = team.task, example.problem
+    row = reasoner_prompt(team, problem)
     helper_rows = []
+    history: tuple[str, ...] = ()
     turn = example.turns[0]
     for output, next_turn in zip(example.outputs, example.turns[1:]):
-        call = task.find_call(turn + "\n") or ""
-        row = _written(team.reasoner, row, turn, ends=False)
-        reply = output = cut_to_fit(team, example.question, row, call, output)
+        call = Call(task.find_call(turn + "\n") or "", problem, history)
+        history += (call.text,)
+        row = with_written(task, team.reasoner, row, turn, ends=False)
+        reply = output = cut_to_fit(team, row, call, output)
         turn = next_turn
         if team.helper:
             sentences, turn = transcripts.share(next_turn, output, task)
             if words := _within(team.helper, sentences, team.helper_tokens):
-                prompt = helper_prompt(team, example.question, call, output)
-                helper_rows.append(_written(team.helper, prompt, words, ends=True))
+                prompt = helper_prompt(team, problem, call.text, output)
+                helper_rows.append(with_written(task, team.helper, prompt, words, ends=True))
                 reply = words
         row = with_reply(team, row, reply)
-    return {"reasoner": [_written(team.reasoner, row, turn, ends=True)], "helper": helper_rows}
-
-
-def _written(agent: Agent, row: Row, text: str, ends: bool) -> Row:
-    ids = agent.encode(text)
-    if ends:
-        ids.append(agent.end_id)
-    return row.sampled(Sample(ids, [0.0] * len(ids)))
+    row = with_written(task, team.reasoner, row, turn, ends=True)
+    return {"reasoner": [row], "helper": helper_rows}
 
 
 def _within(helper: Agent, sentences: list[str], limit: int) -> str:
@@ -70,7 +68,7 @@ class Course:
     def __init__(self, team: Team, settings: Settings, problems: Problems) -> None:
         self._team, self._settings, self._problems = team, settings, problems
         self._examples = self._that_fit(problems.examples)
-        name = settings.warm_data
+        name = name_of(settings.warm_data)
         if too_long := len(problems.examples) - len(self._examples):
             reason = f"{too_long} row(s) longer than the context of {team.context} tokens"
             if not self._examples:
@@ -80,6 +78,13 @@ class Course:
             notice(f"{name}: the warm start uses {len(self._examples or problems.taught)} row(s)")
         if slow := sum(map(self._overruns_a_turn, self._examples)):
             notice(f"{name}: {slow} of them have a turn longer than --turn-tokens allows in RL")
+
+    def for_agent(self, agent: Agent) -> tuple[int, Iterator[Row]]:
+        """An agent's number of SFT steps, and its rows. One that plays both roles gets a mix."""
+        steps = {"reasoner": self._settings.warm_steps, "helper": self._settings.helper_warm_steps}
+        roles = [name for name, each in self._team.agents.items() if each is agent and steps[name]]
+        in_turn = chain.from_iterable(zip_longest(*map(self.rows_for, roles)))
+        return sum(steps[name] for name in roles), filter(None, in_turn)
 
     def rows_for(self, name: str) -> Iterator[Row]:
         """An endless supply for the reasoner or the helper, unless there is none for it."""
@@ -123,7 +128,7 @@ class Course:
             turns = [text for who, text in leaf.turns if who == "reasoner"]
             outputs = [text for who, text in leaf.turns if who == "tool"]
             if leaf.calls and not leaf.truncated:
-                examples.append(Example(leaf.problem.question, turns[: leaf.calls + 1], outputs))
+                examples.append(Example(leaf.problem, turns[: leaf.calls + 1], outputs))
         notice(
             f"The lone Reasoner called the tool and went on in {len(examples)} of {wanted} tries."
         )
@@ -133,17 +138,17 @@ class Course:
         """Most examples call, even easy ones. Some do not, or RL would never get to try that."""
         calls_tool = rng.random() < (0.7 if problem.level == "easy" else 0.9)
         calls, answer, working = [], problem.answer, ""  # type: (list[tuple[str, str, str]], str, str)
-        if not calls_tool or self._team.tool is None:
+        if not calls_tool or self._team.environment is None:
             working = re.sub("<<.*?>>", "", problem.solution).strip()
-        elif toy.is_set(self._settings.warm_data):
+        elif toy.is_set(name_of(self._settings.warm_data)):
             calls, answer = toy.teach(problem, rng)
         else:
             program = _program_from_notes(problem)
-            (result,) = self._team.tool([program])
+            (result,) = one_each(self._team.environment, [Call(program, problem)], "tool")
             answer = noted_steps(problem)[-1][1]
             calls = [(program, getattr(result, "output", str(result)), f"The result is {answer}")]
 
-        example = Example(problem.question, [], [])
+        example = Example(problem, [], [])
         for program, output, meaning in calls:
             example.turns.append(f"{working}\n{self._team.task.call.wrap(program)}".lstrip())
             example.outputs.append(output)

@@ -31,9 +31,14 @@ def _as_text(name: object) -> str:
 def curves(folders: list[Path], path: Path) -> bool:
     """Draw the runs' logs together. Returns whether that could be done."""
     logs = [read_rows(folder / "metrics.jsonl") for folder in folders]
-    if (picture := figure(13, 3.4)) is None:
+    evaluations = [row for row in logs[0] if row["split"] == "eval"]
+    has_levels = len(logs) == 1 and any("/" in key for row in evaluations for key in row)
+    if (picture := figure(13, 6.4 if has_levels else 3.4)) is None:
         return False
-    panels = picture.subplots(1, len(_PANELS))
+    top, *bottom = picture.subfigures(1 + has_levels, squeeze=False)[:, 0]
+    if has_levels:
+        _draw_levels(bottom[0], evaluations)
+    panels = top.subplots(1, len(_PANELS))
     for panel, (key, title) in zip(panels, _PANELS.items()):
         panel.set(title=title, xlabel="RL step")
         for number, log in enumerate(logs):
@@ -47,6 +52,17 @@ def curves(folders: list[Path], path: Path) -> bool:
     panels[0].legend(held_out_lines, labels, title=title, fontsize=8, title_fontsize=8)
     picture.savefig(path)
     return True
+
+
+def _draw_levels(picture: Any, evaluations: list[dict[str, Any]]) -> None:
+    for panel, metric in zip(picture.subplots(1, 2), ("accuracy", "tool_calls")):
+        panel.set(title=f"held-out {metric.replace('_', ' ')} by level", xlabel="RL step")
+        for key in evaluations[-1]:
+            if key.startswith(f"{metric}/"):
+                rows = [row for row in evaluations if key in row]
+                steps, label = [row["step"] for row in rows], _as_text(key.partition("/")[2])
+                panel.plot(steps, [row[key] for row in rows], label=label, **_HELD_OUT)
+    panel.legend(fontsize=8)
 
 
 def gaps(rows: dict[str, dict[str, Any]], model: str, path: Path) -> bool:

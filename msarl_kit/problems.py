@@ -1,5 +1,6 @@
 """Which problems a run trains on, holds out and imitates."""
 
+import json
 import random
 import re
 from dataclasses import replace
@@ -7,10 +8,11 @@ from typing import NamedTuple
 
 import data
 from data import Problem
-from msarl_kit import toy, transcripts
+from msarl_kit import places, toy, transcripts
 from msarl_kit.display import notice
-from msarl_kit.settings import PRESETS, Settings, flag, preset
-from rollout import MATHS, Task, Team, reasoner_prompt
+from msarl_kit.settings import PRESETS, Settings, Source, flag, preset, task_for
+from msarl_kit.task import reads_rows
+from rollout import MATHS, Task, Team, equivalent, reasoner_prompt
 
 
 class Problems(NamedTuple):
@@ -21,9 +23,48 @@ class Problems(NamedTuple):
     taught: list[Problem]
 
 
-def load(name: str, limit: int | None = None) -> list[Problem]:
-    """A toy set, or whatever `data.load` knows."""
-    return sample(toy.problems(name) if toy.is_set(name) else data.load(name), limit)
+LISTED = "(a list of problems)"  # what a run records in place of a file's name
+
+
+def name_of(source: Source) -> str:
+    return source if isinstance(source, str) else LISTED
+
+
+def load(source: Source, task: Task = MATHS) -> list[Problem]:
+    """A list as it is, a set that we make ourselves, or whatever `data.load` knows."""
+    if isinstance(source, list | tuple):
+        if not source or not all(isinstance(problem, Problem) for problem in source):
+            raise ValueError(f"expected a list of one or more Problem, not {source!r:.60}")
+        return list(source)
+    if source == LISTED:
+        raise data.DataError("this run got its problems as a list, so continue it from Python")
+    if source in places.SETS:
+        return places.problems(source)
+    if toy.is_set(source):
+        return toy.problems(source)
+    return data.load(source, maths=_is_maths(task), needs_answer=task.judge is None)
+
+
+def _is_maths(task: Task) -> bool:
+    return task.is_right in (MATHS.is_right, equivalent)
+
+
+def identity(problem: Problem) -> str:
+    """All that tells a problem from another, for a task that reads its row."""
+    numbering = ("id", "idx", "index")
+    row = {key: value for key, value in problem.row.items() if str(key).lower() not in numbering}
+    parts = [problem.question, problem.answer, problem.messages, row]
+    return json.dumps(parts, sort_keys=True, default=lambda value: type(value).__name__)
+
+
+def _without(problems: list[Problem], held_out: list[Problem], task: Task) -> list[Problem]:
+    if not reads_rows(task):
+        return data.without(problems, held_out)
+    held = set(map(identity, held_out))  # one question may be asked of many databases
+    kept = [problem for problem in problems if identity(problem) not in held]
+    if dropped := len(problems) - len(kept):
+        notice(f"dropped {dropped} of {len(problems)} problems that are also held out")
+    return kept
 
 
 def sample(problems: list[Problem], limit: int | None) -> list[Problem]:
@@ -35,12 +76,13 @@ def sample(problems: list[Problem], limit: int | None) -> list[Problem]:
 
 def load_problems(settings: Settings, task: Task = MATHS) -> Problems:
     """A run's `training` and `held_out` problems, and what its warm start imitates."""
+    task = task_for(settings, task)
     _warn_of_a_presets_problems(settings, task)
-    scorable = load(settings.eval_data)  # `eval` scores all of it, so none may be learnt from
-    training = data.without(load(settings.train_data), scorable)
+    scorable = load(settings.eval_data, task)  # `eval` scores all of it, so none may be learnt from
+    training = _without(load(settings.train_data, task), scorable, task)
     if not training:
         raise ValueError(
-            f"every problem of {settings.train_data} is also in --eval-data, "
+            f"every problem of {name_of(settings.train_data)} is also in --eval-data, "
             "so none is left to train on"
         )
     examples, taught = [], []  # type: (list[transcripts.Example], list[Problem])
@@ -51,19 +93,18 @@ def load_problems(settings: Settings, task: Task = MATHS) -> Problems:
 
 
 def _warn_of_a_presets_problems(settings: Settings, task: Task) -> None:
-    if task.is_right is MATHS.is_right:
-        return
     for key in ("train_data", "eval_data"):
         name = getattr(settings, key)
-        if any(name == getattr(preset(each), key) for each in PRESETS):
-            notice(f"{flag(key)} is {name}, a preset's maths problems. Do they suit your task?")
+        owners = [preset(each) for each in PRESETS if getattr(preset(each), key) == name]
+        if owners and task.is_right is not task_for(owners[0], MATHS).is_right:
+            notice(f"{flag(key)} is {name}, a preset's own problems. Do they suit your task?")
 
 
 def _worked(
     scorable: list[Problem], settings: Settings, task: Task
 ) -> tuple[list[transcripts.Example], list[Problem]]:
-    name = settings.warm_data
-    source = data.without(load(name), scorable)
+    name = name_of(settings.warm_data)
+    source = _without(load(settings.warm_data, task), scorable, task)
     if name == "tora_gsm8k" and (settings.mode == "cot" or not source):
         notice("ToRA's transcripts call a tool on GSM8K test, so this run imitates gsm8k_train.")
         return _worked(scorable, replace(settings, warm_data="gsm8k_train"), task)
@@ -72,7 +113,7 @@ def _worked(
     if any(problem.transcript for problem in source):
         max_calls = 0 if settings.mode == "cot" else settings.max_calls
         return transcripts.usable(name, source, task, max_calls), []
-    if task.tool is not None and task.call != MATHS.call:
+    if (task.tool or task.environment) and task.call != MATHS.call:
         raise ValueError(
             f"--warm-data {name} has no transcripts in this task's own format: "
             "name a file that has, or add --warm-data '' --warm-steps 0"
@@ -100,13 +141,16 @@ def noted_steps(problem: Problem) -> list[tuple[str, str]]:
 def that_fit(team: Team, problems: list[Problem]) -> list[Problem]:
     """Those whose prompt leaves room for an answer."""
     context = team.context_of(team.reasoner)
-    room = context - len(reasoner_prompt(team, "").ids) - min(team.turn_tokens, context // 4)
+    room = context - min(team.turn_tokens, context // 4)
+    frame = len(reasoner_prompt(team, Problem("", "")).ids)
 
-    def fits(question: str) -> bool:
+    def fits(problem: Problem) -> bool:
         # No token is shorter than a byte, so most questions need not be encoded.
-        return len(question.encode()) < room or len(team.reasoner.encode(question)) < room
+        if not problem.messages and frame + len(problem.question.encode(errors="replace")) < room:
+            return True
+        return len(reasoner_prompt(team, problem).ids) < room
 
-    return [problem for problem in problems if fits(problem.question)]
+    return list(filter(fits, problems))
 
 
 def trainable(team: Team, problems: list[Problem]) -> list[Problem]:

@@ -1,6 +1,5 @@
 """What a run says about itself: its log, its warnings, and its before and after."""
 
-from collections.abc import Callable
 from dataclasses import replace
 from statistics import fmean
 from typing import Any
@@ -8,14 +7,14 @@ from typing import Any
 from tqdm import tqdm
 
 from data import Problem
-from msarl_kit import folders, pictures
-from msarl_kit.display import chunks, notice, progress, show, show_tree
+from msarl_kit import alarms, folders, pictures
+from msarl_kit.display import chunks, notice, progress, show, show_trees, table
 from msarl_kit.runs import Run
-from msarl_kit.scores import figures, mean, paired
+from msarl_kit.scores import by_level, figures, mean, paired
 from msarl_kit.settings import tree_shape
-from rollout import MATHS, Leaf, Row, Team, rollout
+from msarl_kit.task import rewards_of
+from rollout import Leaf, Row, Team, rollout
 
-_PATIENCE = 10  # steps with no gradient before we say so
 _ROWS_A_BATCH = 512  # the cache bounds the memory; this only makes the bar move
 
 
@@ -46,13 +45,15 @@ def log_step(run: Run, team: Team, leaves: list[Leaf], health: dict[str, dict[st
     row |= {f"seconds_{phase}": seconds for phase, seconds in team.seconds.items()}
     team.seconds.clear()
     run.record("train", row)
+    # Reward hacking shows in what is written, and not in the metrics.
+    folders.write_text(run.folder / f"trees/step_{run.step}.txt", show_trees(leaves, m, n, count=3))
 
     if run.bar is not None:
         keys = [
             key for key in ("accuracy", "helper_accuracy", "tool_calls") if row[key] is not None
         ]
         run.bar.set_postfix({key: f"{row[key]:.2f}" for key in keys}, refresh=False)
-    _warn_of_no_gradient(run, row)
+    alarms.check(run.log, run.settings)
 
 
 def _helper_rows(siblings: list[Leaf]) -> list[Row]:
@@ -72,61 +73,37 @@ def _group_figures(name: str, groups: list[list[Row]]) -> dict[str, float | None
     return {f"{name}_equal_groups": mean(equal), f"{name}_entropy": mean([-p for p in logprobs])}
 
 
-def _warn_of_no_gradient(run: Run, row: dict[str, Any]) -> None:
-    if _first_long_spell(run, lambda row: row["reasoner_equal_groups"] == 1):
-        advice = "Try easier problems or a longer warm start"
-        if row["accuracy"] > 0.5:
-            advice = "The problems may be too easy"
-        notice(
-            f"For {_PATIENCE} steps every question's rewards were all equal. GRPO learns from "
-            f"differences within a question, so these steps taught nothing. {advice}."
-        )
-    if _first_long_spell(run, lambda row: row.get("helper_grad_norm") == 0):
-        cause = "its words never changed a reward. It may have nothing left to learn here"
-        if row["helper_equal_texts"] is None:
-            cause = "the Reasoner makes no call, so it has nothing to read"
-        elif row["helper_equal_texts"] == 1:
-            cause = "its siblings all say the same. Try a larger --n or --temperature"
-        notice(f"For {_PATIENCE} steps the Helper has had no gradient: {cause}.")
-
-
-def _first_long_spell(run: Run, holds: Callable[[dict[str, Any]], bool]) -> bool:
-    """Whether this very step is the first to end _PATIENCE steps in a row for which it `holds`."""
-    steps = [row for row in run.log if row["split"] == "train"]
-    spell = 0
-    for row in steps:
-        spell = spell + 1 if holds(row) else 0
-        if spell == _PATIENCE:
-            return row is steps[-1]
-    return False
-
-
 def log_evaluation(run: Run, team: Team, answers: list[Leaf], sampled: list[Leaf]) -> None:
     """Save the greedy `answers`, write the `sampled` trees out for reading, and draw the curves."""
     m, n = tree_shape(run.settings)
     stem = run.folder / f"eval/step_{run.step}"
     folders.save_trajectories(stem.with_suffix(".jsonl"), answers)
-    trees = sorted(chunks(sampled, m * n), key=_teaches_nothing)
-    text = f"\n\n{'=' * 100}\n\n".join(show_tree(tree, n) for tree in trees)
-    folders.write_text(stem.with_suffix(".txt"), text + "\n")
+    folders.write_text(stem.with_suffix(".txt"), show_trees(sampled, m, n, count=4))
+    for leaf, earned in zip(answers, rewards_of(answers, run.reward)):
+        leaf.reward = earned
+    run.keep_answers(answers)
 
     team.seconds.clear()
-    row = figures(answers)
+    row = figures(answers) | {"reward": fmean(leaf.reward for leaf in answers)}
+    for level, members in by_level(folders.read_rows(stem.with_suffix(".jsonl"))).items():
+        row[f"accuracy/{level}"], row[f"tool_calls/{level}"] = _accuracy_and_calls(members)
     run.record("eval", row)
     line = f"held-out accuracy {row['accuracy']:.1%}, {row['tool_calls']:.2f} tool calls"
+    if row["reward"] != row["accuracy"]:
+        line += f", reward {row['reward']:.3f}"
     if row["helper_accuracy"] is not None:
         line += f", {row['helper_accuracy']:.1%} where the output held the answer"
     tqdm.write(f"step {run.step}: {line}")
-    if run.step == 0 and team.tool and not any(leaf.calls for leaf in answers + sampled):
-        cure = "give it more --warm-steps, on --warm-data whose transcripts make calls"
-        if team.task.call == MATHS.call and not run.settings.warm_steps:
-            cure = "warm-start it, as with --warm-data tora_gsm8k --warm-steps 40"
-        notice(f"The Reasoner never called the tool, so RL cannot teach it or a Helper: {cure}.")
+    if run.step == 0 and team.environment and not any(leaf.calls for leaf in answers + sampled):
+        notice(
+            "The Reasoner never called the tool, so RL cannot teach it or a Helper. Give it more "
+            "--warm-steps, on --warm-data whose transcripts make calls (for maths, tora_gsm8k)."
+        )
     pictures.curves([run.folder], run.folder / "curves.png")
 
 
-def _teaches_nothing(tree: list[Leaf]) -> bool:
-    return len({leaf.reward for leaf in tree}) == 1
+def _accuracy_and_calls(rows: list[dict[str, Any]]) -> tuple[float, float]:
+    return fmean(row["correct"] for row in rows), fmean(row["calls"] for row in rows)
 
 
 def finish(run: Run) -> None:
@@ -135,15 +112,17 @@ def finish(run: Run) -> None:
     if all(path.exists() for path in paths):
         before, after = map(folders.read_rows, paths)
         _, best = max(zip(before, after), key=_shows_progress)
-        turns = [("question", best["question"]), *best["turns"], ("gold", best["gold"])]
+        turns = [("question", best["question"]), *best["turns"], ("truth", best["gold"])]
         print(f"\n{show(turns)}\n")
-        for name, rows in (("before RL", before), (f"after {run.step} steps", after)):
-            accuracy = fmean(row["correct"] for row in rows)
-            calls = fmean(row["calls"] for row in rows)
-            share = f"{accuracy:6.1%} of {len(rows)} held-out problems"
-            print(f"{name:>16}: {share}, {calls:.2f} tool calls each")
+        lines = [["held out", "problems", "before RL", "calls", f"after {run.step} steps", "calls"]]
+        earlier = by_level(before) | {"all": before}
+        for level, rows in (by_level(after) | {"all": after}).items():
+            lines.append([level, str(len(rows))])
+            for accuracy, calls in map(_accuracy_and_calls, (earlier[level], rows)):
+                lines[-1] += [f"{accuracy:.1%}", f"{calls:.2f}"]
+        print(table(lines))
         gain, low, high = paired(before, after)
-        print(f"{'change':>16}: {gain:+.1f} points (paired 95% interval {low:+.1f} to {high:+.1f})")
+        print(f"Change: {gain:+.1f} points (paired 95% interval {low:+.1f} to {high:+.1f})")
     picture = run.folder / "curves.png"
     if picture.exists() or pictures.curves([run.folder], picture):
         print(f"Curves: {picture}")

@@ -7,12 +7,11 @@ agents follow it. No random state is stored: each step seeds itself from the see
 import copy
 import fcntl
 import json
-import pickle
 import platform
 import shutil
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
-from dataclasses import asdict, fields, replace
+from dataclasses import fields, replace
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -24,42 +23,25 @@ from tqdm import tqdm
 
 from msarl_kit import fingerprint, folders, format_1, machine, models, problems
 from msarl_kit.display import notice, progress
-from msarl_kit.settings import Settings, check, flag
-from rollout import Agent, Task, Team
+from msarl_kit.settings import Settings, check, flag, task_for
+from msarl_kit.signals import Signals
+from msarl_kit.task import Reward
+from rollout import Agent, Leaf, Task, Team
 from sandbox import Sandbox
 
 
 def refuse_changed_settings(folder: Path, stored: dict[str, Any], settings: Settings) -> None:
     then = Settings(**stored["settings"])
-    paths = folders.paths_in(settings)
+    paths, now = folders.paths_in(settings), folders.recorded(settings)
     changed = []
     for setting in fields(settings):
         name = setting.name
-        old, new = getattr(then, name), getattr(settings, name)
         old_path = stored["paths"].get(name) or folders.paths_in(then).get(name)
         is_same_path = name in paths and paths[name] == old_path
-        if old != new and not is_same_path and not setting.metadata["free"]:
-            changed.append(f"{flag(name)} {old!r} (now {new!r})")
+        if getattr(then, name) != now[name] and not is_same_path and not setting.metadata["free"]:
+            changed.append(f"{flag(name)} {getattr(then, name)!r} (now {now[name]!r})")
     if changed:
         raise _changed(folder, ", ".join(changed))
-
-
-def task_differs(stored: dict[str, Any], task: Task) -> bool:
-    then, now = dict(stored["task"]), fingerprint.of_task(task)
-    if not (then["own"] and now["own"]):
-        return then["own"] != now["own"]
-    if not _can_compare_code(stored):
-        then["fingerprint"] = now["fingerprint"]
-    return then != now
-
-
-def _can_compare_code(stored: dict[str, Any]) -> bool:
-    """Fingerprints are of bytecode, which each minor version of Python spells differently."""
-    return stored.get("bytecode") == _bytecode()
-
-
-def _bytecode() -> str:
-    return ".".join(platform.python_version_tuple()[:2])
 
 
 def _changed(folder: Path, what: str) -> ValueError:
@@ -77,7 +59,7 @@ class Run:
         folder: str | Path,
         settings: Settings,
         task: Task,
-        reward: Callable[..., float] | None,
+        reward: Reward | None,
         listener: Callable[[dict[str, Any]], object] | None,
     ) -> None:
         check(settings)
@@ -87,7 +69,12 @@ class Run:
         self.log: list[dict[str, Any]] = []
         self.fewest_calls: dict[str, int] = {}  # OTC's memory
         self.bar: tqdm | None = None
-        self._task = task
+        self.reward = reward
+        self._task = task_for(settings, task)
+        self._signals = Signals()
+        self.uninterrupted = self._signals.held
+        self._answers: list[dict[str, Any]] = []  # a few from the last evaluation
+        self._rows_saved = 0  # of the log
         self._listeners = [listener] if listener else []
         self._checkpoint = self.folder / "checkpoint.pt"
         self._stored: dict[str, Any] = {}  # run.json, if there is a run to continue
@@ -97,10 +84,8 @@ class Run:
         self._record: dict[str, Any] = {
             "format": folders.FORMAT,
             "began_in_format": folders.FORMAT,
-            "task": fingerprint.of_task(task),
+            "task": fingerprint.of_task(self._task),
             "reward": getattr(reward, "__name__", "custom") if reward else None,
-            "reward_fingerprint": fingerprint.of_function(reward),
-            "bytecode": _bytecode(),
             "versions": {"python": platform.python_version()} | versions,
         }
 
@@ -113,11 +98,17 @@ class Run:
                 raise ValueError(
                     f"{self.folder} holds trained agents but no checkpoint.pt: choose another --out"
                 )
+            closing.enter_context(self._signals.caught())
             self._closing = closing.pop_all()
         return self
 
     def __exit__(self, *exception: object) -> None:
-        self._closing.close()
+        """However the run ends, its finished steps are kept, unless an update is half done."""
+        with self._closing:
+            is_whole = not self._signals.is_held and len(self._signals.received) < 2
+            if is_whole and len(self.log) > self._rows_saved:
+                notice(f"\nSaving step {self.step}. Press Ctrl-C again to stop without saving.")
+                self.save()
 
     def _locked(self) -> Any:
         try:
@@ -148,21 +139,18 @@ class Run:
     def _open_stored_run(self) -> None:
         stored = self._stored = folders.describe(self.folder)
         if stored["began_in_format"] == 1:
-            then = Settings(**stored["settings"])
-            self.settings = format_1.with_its_own_defaults(then, self.settings)
+            began_with = Settings(**stored["settings"])
+            self.settings = format_1.with_its_own_defaults(began_with, self.settings)
         refuse_changed_settings(self.folder, stored, self.settings)
-        if task_differs(stored, self._task):
+        if fingerprint.task_differs(stored["task"], self._task):
             raise _changed(self.folder, "another task (see --task, and run.json for its prompts)")
-        self._refuse_changed_reward(stored)
+        then, now = stored["reward"], self._record["reward"]
+        if then != now:
+            raise _changed(self.folder, f"the reward function {then} (now {now})")
         for key in ("versions", "began_in_format"):
             self._record[key] = stored[key]
 
-        try:
-            state = torch.load(self._checkpoint, map_location="cpu", weights_only=True, mmap=True)
-        except (RuntimeError, OSError, pickle.UnpicklingError) as error:
-            raise ValueError(
-                f"{self._checkpoint} is damaged, or holds more than tensors and plain data"
-            ) from error
+        state = folders.read_checkpoint(self.folder)
         if state["step"] > self.settings.steps:
             raise ValueError(
                 f"{self.folder} is already at step {state['step']}, "
@@ -170,14 +158,7 @@ class Run:
             )
         self._state = state
         self.step, self.log, self.fewest_calls = state["step"], state["log"], state["fewest_calls"]
-
-    def _refuse_changed_reward(self, stored: dict[str, Any]) -> None:
-        then, now = stored["reward"], self._record["reward"]
-        if then != now:
-            raise _changed(self.folder, f"the reward function {then} (now {now})")
-        is_same_code = stored.get("reward_fingerprint") == self._record["reward_fingerprint"]
-        if _can_compare_code(stored) and not is_same_code:
-            raise _changed(self.folder, f"other code in the reward function {then}")
+        self._answers, self._rows_saved = state.get("answers", []), len(self.log)
 
     # ---- Starting ----
 
@@ -186,6 +167,8 @@ class Run:
         settings = self.settings
         if settings.tensorboard:
             _summary_writer()
+        if settings.lora and 0 < settings.lr <= Settings.lr:
+            notice(f"--lr {settings.lr} is low for LoRA, which needs about 20 times as much.")
         sets = self._load_problems()
         configs = models.configs_in(settings)
         machine.check_memory(configs, settings)
@@ -195,8 +178,10 @@ class Run:
         team = models.load_team(settings, sandbox, self._task)
         sets = sets._replace(training=problems.trainable(team, sets.training))
         problems.warn_of_long(team, sets.held_out)
-        self._problems = fingerprint.of_problems(sets.training + sets.held_out)
-        self._bases = {name: fingerprint.of_base(agent) for name, agent in team.agents.items()}
+        self._held_out = sets.held_out
+        self._problems = fingerprint.of_problems(sets.training + sets.held_out, self._task)
+        self._bases = {name: fingerprint.of_base(agent) for name, agent in team.learners.items()}
+        self._starts = {name: fingerprint.of_start(agent) for name, agent in team.learners.items()}
         return team, sets
 
     def _load_problems(self) -> problems.Problems:
@@ -204,31 +189,36 @@ class Run:
         if not self._state:
             return problems.load_problems(settings, self._task)
         if self._stored["began_in_format"] == 1:
-            held_out = problems.load(settings.eval_data, settings.eval_size)
+            held_out = problems.sample(problems.load(settings.eval_data), settings.eval_size)
             training = format_1.training_problems(settings, held_out)
             return problems.Problems(training, held_out, [], [])
-        return problems.load_problems(replace(settings, warm_data=""), self._task)
+        task = folders.task_for_reading(self._stored, self._task)
+        return problems.load_problems(replace(settings, warm_data=""), task)
 
     def restore(self, team: Team, optimisers: dict[str, Optimizer]) -> bool:
         """Load the checkpoint, if there is one. Nothing is written until all of it has passed."""
+        self._team, self._optimisers = team, optimisers
         continues = bool(self._state)
         if continues:
             self._refuse_changed_problems()
-            self._load_weights(team, optimisers)
+            self._load_weights()
             self._state = {}  # or the old checkpoint's file would stay on the disk, unlinked
             notice(f"Continuing {self.folder} from step {self.step}.")
+            self._warn_of_changed_code()
 
-        settings = {"settings": asdict(self.settings), "paths": folders.paths_in(self.settings)}
-        folders.write_text(self.folder / "run.json", json.dumps(self._record | settings, indent=2))
+        self._record["settings"] = folders.recorded(self.settings)
+        self._record["paths"] = folders.paths_in(self.settings)
+        folders.write_text(self.folder / "run.json", json.dumps(self._record, indent=2))
         # What was logged after the checkpoint is about to be done again.
         folders.write_rows(self.folder / "metrics.jsonl", self.log)
-        for path in self.folder.glob("eval/step_*"):
+        for path in self.folder.glob("*/step_*"):
             number = path.stem.removeprefix("step_")
             if number.isdigit() and int(number) > self.step:
                 path.unlink()
-        self._clear_half_written_files(team)
-        if continues and self.step == self.settings.steps and not self._agents_are_saved(team):
-            self._save_agents(team)  # the run died between its last checkpoint and this
+        self._clear_half_written_files()
+        saved_at = {folders.step_of(self.folder / name) for name in team.learners}
+        if continues and saved_at != {self.step}:
+            self._save_agents()  # the run died between its last checkpoint and this
         if self.settings.tensorboard:
             self._log_to_tensorboard()
         return continues
@@ -237,8 +227,8 @@ class Run:
         if self._state["problems"] == self._problems:
             return
         then = Settings(**self._stored["settings"])
-        is_format_1 = "bases" not in self._state
-        if is_format_1 and format_1.files_are_untouched(then, self.settings, self._checkpoint):
+        is_older = "answers" not in self._state  # an earlier release wrote this checkpoint
+        if is_older and format_1.files_are_untouched(then, self.settings, self._checkpoint):
             notice(
                 "This release reads some of the run's problems differently, and goes on with that."
             )
@@ -247,24 +237,40 @@ class Run:
             f"the problems differ from those that {self.folder} began with: use another --out"
         )
 
-    def _load_weights(self, team: Team, optimisers: dict[str, Optimizer]) -> None:
-        for (name, agent), model in zip(team.agents.items(), models.names_in(self.settings)):
+    def _warn_of_changed_code(self) -> None:
+        # Only a notice, since a judge may be a model, or a reward may follow a schedule.
+        count = fingerprint.count_rescored(self._answers, self._held_out, self._task, self.reward)
+        if count:
+            notice(
+                f"Your task or reward now scores {count} of this run's {len(self._answers)} saved "
+                "answers differently. If you did not mean to change it, stop the run now."
+            )
+
+    def _load_weights(self) -> None:
+        old_names = models.names_in(folders.stored_settings(self._stored))
+        names = zip(models.names_in(self.settings), old_names)
+        for (name, agent), (model, old_model) in zip(self._team.learners.items(), names):
             ours, stored = _trained(agent), self._state["weights"][name]
             shapes = [
                 {key: weight.shape for key, weight in each.items()} for each in (ours, stored)
             ]
             base = self._state.get("bases", self._bases)[name]
-            if shapes[0] != shapes[1] or base != self._bases[name]:
+            start = self._state.get("starts", self._starts)[name]
+            has_moved = model != old_model and not self.settings.lora  # LoRA's base is all frozen
+            is_another = has_moved and start != self._starts[name]
+            if shapes[0] != shapes[1] or base != self._bases[name] or is_another:
                 raise ValueError(
-                    f"{model} is no longer the base model that {self.folder} began with: "
+                    f"{model} is not the base model that {self.folder} began with: "
                     "put that back, or use another --out"
                 )
             for key, weight in ours.items():
                 weight.copy_(stored[key])
             # A copy, because Adam would otherwise keep its state in the checkpoint's mapped file.
-            optimisers[name].load_state_dict(copy.deepcopy(self._state["optimisers"][name]))
+            moments = copy.deepcopy(self._state["optimisers"][name]["state"])
+            optimiser = self._optimisers[name]
+            optimiser.load_state_dict(optimiser.state_dict() | {"state": moments})
         if self.settings.lora and "bases" not in self._state:
-            format_1.check_bases(team, self.folder)
+            format_1.check_bases(self._team, self.folder)
 
     def _log_to_tensorboard(self) -> None:
         first_step = self.step + 1 if self.log else 0
@@ -280,22 +286,28 @@ class Run:
 
     # ---- Saving ----
 
-    def save(self, team: Team, optimisers: dict[str, Optimizer]) -> None:
+    def save(self) -> None:
+        if len(self.log) == self._rows_saved:
+            return
         state = {
             "step": self.step,
             "log": self.log,
             "fewest_calls": self.fewest_calls,
+            "answers": self._answers,
             "problems": self._problems,
             "bases": self._bases,
-            "weights": {name: _trained(agent) for name, agent in team.agents.items()},
-            "optimisers": {name: optimiser.state_dict() for name, optimiser in optimisers.items()},
+            "starts": self._starts,
+            "weights": {name: _trained(agent) for name, agent in self._team.learners.items()},
+            "optimisers": {name: each.state_dict() for name, each in self._optimisers.items()},
         }
-        folders.write_whole(self._checkpoint, lambda file: torch.save(state, file))
-        self._save_agents(team)
+        with self.uninterrupted():
+            folders.write_whole(self._checkpoint, lambda file: torch.save(state, file))
+            self._rows_saved = len(self.log)
+            self._save_agents()
 
-    def _save_agents(self, team: Team) -> None:
+    def _save_agents(self) -> None:
         staging = self.folder / "agent.partial"
-        for name, agent in team.agents.items():
+        for name, agent in self._team.learners.items():
             target = self.folder / name
             try:
                 models.save_agent(agent, staging)
@@ -305,6 +317,7 @@ class Run:
                     staging.iterdir(), key=lambda path: path.suffix == ".safetensors"
                 ):
                     path.replace(target / path.name)
+                folders.write_text(target / "step.txt", f"{self.step}\n")
             except (OSError, SafetensorError) as error:
                 raise OSError(
                     f"cannot write {target} (is the disk full?); the checkpoint is whole"
@@ -312,15 +325,10 @@ class Run:
             finally:
                 shutil.rmtree(staging, ignore_errors=True)
 
-    def _agents_are_saved(self, team: Team) -> bool:
-        saved_at = self._checkpoint.stat().st_mtime_ns
-        files = [self.folder / name / "model.safetensors" for name in team.agents]
-        return all(path.exists() and path.stat().st_mtime_ns > saved_at for path in files)
-
-    def _clear_half_written_files(self, team: Team) -> None:
+    def _clear_half_written_files(self) -> None:
         shutil.rmtree(self.folder / "agent.partial", ignore_errors=True)
         (self.folder / "checkpoint.pt.partial").unlink(missing_ok=True)
-        for name in team.agents:
+        for name in self._team.learners:
             for path in self.folder.glob(f"{name}/.tmp*"):  # safetensors' own name for one
                 path.unlink()
 
@@ -330,15 +338,23 @@ class Run:
         self.bar = progress(None, "RL", initial=self.step, total=self.settings.steps)
         self._closing.callback(self.bar.close)
         while self.step < self.settings.steps:
-            self.step += 1
-            yield self.step
+            yield self.step + 1  # `record` counts a step, once it is finished
             self.bar.update()
         self.bar.close()
 
     def due(self, every: int) -> bool:
-        return self.step == self.settings.steps or (every > 0 and self.step % every == 0)
+        return self.step in (0, self.settings.steps) or (every > 0 and self.step % every == 0)
+
+    @property
+    def needs_evaluation(self) -> bool:
+        is_done = bool(self.log) and self.log[-1]["split"] == "eval"
+        return self.due(self.settings.eval_every) and not is_done
+
+    def keep_answers(self, answers: list[Leaf]) -> None:
+        self._answers = [fingerprint.keep(leaf) for leaf in answers[:32]]
 
     def record(self, split: str, figures: dict[str, Any]) -> None:
+        self.step += split == "train"
         row = {"step": self.step, "split": split} | figures
         self.log.append(row)
         with (self.folder / "metrics.jsonl").open("a") as file:

@@ -1,14 +1,17 @@
 """The statistics behind every table and log."""
 
 import math
+import operator
 import re
 from collections import Counter
 from collections.abc import Sequence
 from statistics import fmean, stdev
 from typing import Any
 
+import torch
+
 from msarl_kit.display import chunks
-from rollout import MATHS, Leaf, Task
+from rollout import MATHS, Leaf, Row, Task
 
 
 def mean(values: Sequence[float]) -> float | None:
@@ -18,6 +21,7 @@ def mean(values: Sequence[float]) -> float | None:
 def figures(leaves: list[Leaf]) -> dict[str, Any]:
     """What every row of metrics.jsonl says of its leaves."""
     calls = sum(leaf.calls for leaf in leaves)
+    helper_rows = [row for leaf in leaves for row in leaf.helper]
     informed = [leaf for leaf in leaves if leaf.helper and _output_held_the_answer(leaf)]
     return {
         "accuracy": fmean(leaf.correct for leaf in leaves),
@@ -27,6 +31,37 @@ def figures(leaves: list[Leaf]) -> dict[str, Any]:
         "tool_errors": sum(leaf.tool_errors for leaf in leaves) / max(calls, 1),
         "truncated": fmean(leaf.truncated for leaf in leaves),
         "tokens": fmean(map(_own_tokens, leaves)),
+        "reasoner_tokens_read": fmean(leaf.reasoner.own.count(False) for leaf in leaves),
+        "helper_tokens_read": sum(row.own.count(False) for row in helper_rows) / len(leaves),
+    }
+
+
+def by_level(rows: list[dict[str, Any]]) -> dict[str, list[dict[str, Any]]]:
+    """Saved trajectories by their problems' level, if there are a few levels to compare."""
+    levels = sorted({row["level"] for row in rows} - {""})
+    if not 2 <= len(levels) <= 10:
+        return {}
+    return {level: [row for row in rows if row["level"] == level] for level in levels}
+
+
+def health_of_update(
+    rows: list[Row], logprobs: dict[int, torch.Tensor], steps: list[tuple[float, float, float]]
+) -> dict[str, float]:
+    """From the trainer's log-probs of each row, and each step's (loss, tokens clipped, norm)."""
+    gaps = torch.zeros(1)
+    # Rows that were made by hand may have no log-probs of the sampler's.
+    if sampled := [i for i in logprobs if len(rows[i].logprobs) == len(logprobs[i])]:
+        samplers = torch.tensor([value for i in sampled for value in rows[i].logprobs])
+        gaps = (torch.cat([logprobs[i] for i in sampled]).cpu() - samplers).abs().nan_to_num(0, 0)
+    losses, clipped, norms = zip(*steps or [(0.0, 0.0, 0.0)])
+    finite = list(filter(math.isfinite, norms))
+    return {
+        "loss": fmean(losses),
+        "clip_share": fmean(clipped) / max(1, sum(len(row.advantages) for row in rows)),
+        "sampler_gap": gaps.mean().item(),
+        "sampler_gap_max": gaps.max().item(),
+        "grad_norm": finite[-1] if finite else 0.0,
+        "skipped": len(norms) - len(finite),
     }
 
 
@@ -36,6 +71,8 @@ def _own_tokens(leaf: Leaf) -> int:
 
 def _output_held_the_answer(leaf: Leaf) -> bool:
     """As a whole word or number: 5 is in "x = 5.0", and not in "25", "5.5" or "-5"."""
+    if not leaf.problem.answer:
+        return False
     outputs = "\n".join(text for who, text in leaf.turns if who == "tool")
     golds = "|".join(map(re.escape, (leaf.problem.answer, *leaf.problem.alternatives)))
     return bool(re.search(rf"(?i)(?<![\w.-])({golds})(\.0+)?(?!\w|\.\d)", outputs))
@@ -71,13 +108,15 @@ def pass_at_k(samples: int, correct: int, k: int) -> float:
 
 def majority(leaves: list[Leaf], task: Task) -> float:
     """Is the commonest answer right? Equal answers vote together, and a tie shares the credit."""
+    # Only our own grader can compare two answers. Another may need a real ground truth.
+    same = task.is_right if task.is_right is MATHS.is_right else operator.eq
     votes: Counter[tuple[str, bool]] = Counter()
     for leaf in leaves:
         if not leaf.answer:
             continue
-        candidate = (leaf.answer, leaf.correct)
+        candidate = (str(leaf.answer), leaf.correct)
         for answer, correct in votes:
-            if correct == leaf.correct and task.is_right(leaf.answer, answer):
+            if correct == leaf.correct and (correct or same(candidate[0], answer)):
                 candidate = (answer, correct)
                 break
         votes[candidate] += 1
@@ -95,6 +134,8 @@ def summarise(leaves: list[Leaf], samples: int, task: Task = MATHS) -> dict[str,
     for k in sorted({4, 16, 64, samples}):
         if k <= samples:
             row[f"pass@{k}"] = fmean(pass_at_k(samples, count, k) for count in right)
+    if task.judge:
+        row["score"] = fmean(leaf.score for leaf in leaves)
     row["majority"] = fmean(majority(group, task) for group in groups)
     row["truncated"] = fmean(leaf.truncated for leaf in leaves)
     row["calls"] = calls / len(leaves)

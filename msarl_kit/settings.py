@@ -1,82 +1,101 @@
 """What a run can be told. Each setting is written down once, with its help and its range."""
 
+import hashlib
 import math
 from dataclasses import dataclass, field, fields, replace
-from typing import Any, Literal, get_args
+from functools import partial
+from typing import Any, Literal, get_args, get_origin
+
+from data import Problem
+from msarl_kit import places
+from rollout import MATHS, Task
+
+Source = str | list[Problem]  # a data set's name, a file, or the problems themselves
+BUILTIN_TASKS = {"maths": MATHS, "places": places.TASK}
 
 
-def _setting(default: Any, help: str, *, zero: bool = False, free: bool = False) -> Any:
+def _setting(group: str, default: Any, help: str, zero: bool = False, free: bool = False) -> Any:
     """A number must be above 0, unless `zero`. A continued run may change what is `free`."""
-    return field(default=default, metadata={"help": help, "zero": zero, "free": free})
+    return field(default=default, metadata=dict(group=group, help=help, zero=zero, free=free))
+
+
+_common = partial(_setting, "the usual flags")
+_agents = partial(_setting, "agents and task")
+_tree = partial(_setting, "sampling")
+_update = partial(_setting, "the RL update")
+_warm = partial(_setting, "the warm start (SFT)")
+_machine = partial(_setting, "memory and speed")
+_output = partial(_setting, "evaluation and checkpoints")
 
 
 @dataclass(frozen=True, kw_only=True)
 class Settings:
     """Each field is also a flag. The defaults are the `paper` preset."""
 
-    # Who learns, and from what. A file may move: a run knows its problems by their contents.
-    model: str = _setting(
-        "Qwen/Qwen2.5-Math-1.5B-Instruct", "the Reasoner: a Hub name, a folder, or 'toy'"
+    # Models and files may move, since a run knows them by their contents.
+    model: str = _common(
+        "Qwen/Qwen2.5-Math-1.5B-Instruct", "the Reasoner: a Hub name, a folder, or 'toy'", free=True
     )
-    helper: str = _setting("", "the Helper's model, if it is another")
-    shared: bool = _setting(False, "one model plays both the Reasoner and the Helper")
-    mode: Literal["msarl", "tool", "cot"] = _setting(
-        "msarl", "two agents; one that reads raw output; no tool"
+    train_data: Source = _common("math_train", "a data set's name, or a problem file", free=True)
+    eval_data: Source = _common("math500", "held-out problems, answered greedily", free=True)
+    mode: Literal["msarl", "tool", "cot"] = _common(
+        "msarl", "two agents (msarl), one that reads the raw output (tool), or no tool (cot)"
     )
-    train_data: str = _setting("math_train", "a data set's name, or a problem file", free=True)
-    eval_data: str = _setting("math500", "held-out problems, answered greedily", free=True)
-    eval_size: int = _setting(1000, "evaluate on a fixed sample of at most this many")
-    seed: int = _setting(0, "of the weights, the data order and the sampling", zero=True)
-    # The tree
-    questions: int = _setting(16, "questions a step")
-    m: int = _setting(8, "trajectories a question")
-    n: int = _setting(4, "interpretations of a trajectory's first output")
-    max_calls: int = _setting(1, "C, the cap on a trajectory's tool calls")
-    temperature: float = _setting(0.7, "of both the sampler and the loss")
-    top_p: float = _setting(0.95, "shapes what is drawn, but not the log-probs")
-    turn_tokens: int = _setting(2048, "longest Reasoner turn")
-    helper_tokens: int = _setting(96, "longest interpretation")
-    context: int = _setting(4096, "longest row: prompt, own and given tokens")
-    thinking: bool = _setting(False, "turn on Qwen3's thinking")
-    timeout: float = _setting(5.0, "CPU seconds that a program may use")
-    # Rewards and advantages
-    otc: Literal["off", "group", "cosine"] = _setting(
-        "off", "scale the reward down for needless calls"
+    otc: Literal["off", "group", "cosine"] = _common(
+        "off", "scale the reward down for needless tool calls (OTC-PO)"
     )
-    otc_c: float = _setting(3.0, "OTC's c: the larger, the cheaper a call")
-    freeze_helper: bool = _setting(False, "the Helper takes no RL step")
-    flat_advantage: bool = _setting(False, "judge the Helper among all leaves, not its n siblings")
-    divide_by_std: bool = _setting(True, "divide advantages by their spread; Dr. GRPO does not")
-    # The update
-    steps: int = _setting(200, "RL steps", zero=True, free=True)
-    lr: float = _setting(1e-6, "the Reasoner's learning rate", zero=True)
-    helper_lr: float = _setting(1e-6, "the Helper's learning rate", zero=True)
-    clip: float = _setting(0.2, "how far the ratio may go from 1")
-    clip_high: float = _setting(0.0, "how far it may go above 1; 0 for --clip", zero=True)
-    updates: int = _setting(1, "optimiser steps on each batch; the clip acts from the second")
-    lora: int = _setting(0, "train adapters of this rank; 0 trains every weight", zero=True)
-    # The supervised warm start
-    warm_data: str = _setting(
+    max_calls: int = _common(1, "the most tool calls in one rollout")
+    steps: int = _common(200, "the number of RL steps", zero=True, free=True)
+    lora: int = _common(0, "train adapters of this rank; 0 trains every weight", zero=True)
+    seed: int = _common(0, "seeds the weights, the data order and the sampling", zero=True)
+
+    helper: str = _agents("", "the Helper's model, if it is not the same as --model", free=True)
+    shared: bool = _agents(False, "one set of weights plays both the Reasoner and the Helper")
+    builtin_task: Literal["maths", "places"] = _agents("maths", "the task, if there is no --task")
+    thinking: bool = _agents(False, "turn on Qwen3's thinking")
+    timeout: float = _agents(5.0, "the CPU seconds that a program may use in the sandbox")
+
+    questions: int = _tree(16, "questions in each step's batch")
+    m: int = _tree(8, "trajectories sampled for each question")
+    n: int = _tree(4, "interpretations sampled for each trajectory's first tool output")
+    temperature: float = _tree(0.7, "used by both the sampler and the loss")
+    top_p: float = _tree(0.95, "shapes what is drawn, but not the log-probs")
+    turn_tokens: int = _tree(2048, "the most tokens in one Reasoner turn")
+    helper_tokens: int = _tree(96, "the most tokens in one interpretation")
+    context: int = _tree(4096, "the most tokens in a sequence, with its prompt and tool outputs")
+
+    lr: float = _update(1e-6, "the Reasoner's learning rate", zero=True)
+    helper_lr: float = _update(1e-6, "the Helper's learning rate", zero=True)
+    freeze_helper: bool = _update(False, "the Helper takes no RL step")
+    flat_advantage: bool = _update(False, "compare the Helper with all leaves, not its n siblings")
+    divide_by_std: bool = _update(True, "divide advantages by their spread; Dr. GRPO does not")
+    otc_c: float = _update(3.0, "OTC's constant c: the larger it is, the cheaper a call")
+    clip: float = _update(0.2, "how far the probability ratio may go from 1")
+    clip_high: float = _update(0.0, "how far it may go above 1; 0 means --clip", zero=True)
+    updates: int = _update(1, "optimiser steps on each batch; the clip acts from the second")
+
+    warm_data: Source = _warm(
         "", "problems with transcripts; without them, the Helper imitates the lone Reasoner"
     )
-    warm_steps: int = _setting(0, "the Reasoner's supervised steps", zero=True)
-    helper_warm_steps: int = _setting(30, "the Helper's supervised steps", zero=True)
-    warm_batch: int = _setting(16, "examples a supervised step")
-    warm_lr: float = _setting(1e-5, "peak supervised learning rate")
-    # The machine. These are free, or a run that met an out-of-memory error could not go on.
-    device: str = _setting("auto", "cpu, cuda, or auto", free=True)
-    bf16: bool = _setting(True, "compute in bfloat16 if the hardware has it")
-    fast: bool = _setting(
-        True, "use our sampler and packed update; --no-fast uses the model's own forward", free=True
-    )
-    cache_tokens: int = _setting(2**19, "KV cache size: prompts wait for room in it", free=True)
-    pack_tokens: int = _setting(4096, "tokens a forward pass, or micro-batch", free=True)
-    recompute: bool = _setting(True, "save memory: recompute layers in backward", free=True)
-    eval_every: int = _setting(50, "steps between evaluations; 0: first and last only", zero=True)
-    save_every: int = _setting(
+    warm_steps: int = _warm(0, "the Reasoner's SFT steps", zero=True)
+    helper_warm_steps: int = _warm(30, "the Helper's SFT steps", zero=True)
+    warm_batch: int = _warm(16, "examples in each SFT step")
+    warm_lr: float = _warm(1e-5, "the peak SFT learning rate")
+
+    # These are free, or a run could not move to another machine.
+    device: str = _machine("auto", "cpu, cuda, or auto", free=True)
+    bf16: bool = _machine(True, "compute in bfloat16 if the hardware has it")
+    fast: bool = _machine(True, "--no-fast uses the model's own forward pass and cache", free=True)
+    cache_tokens: int = _machine(2**19, "the KV cache's size; prompts wait for room", free=True)
+    pack_tokens: int = _machine(4096, "tokens in a forward pass, or micro-batch", free=True)
+    recompute: bool = _machine(True, "save memory by activation checkpointing", free=True)
+
+    eval_size: int = _output(1000, "evaluate on a fixed sample of at most this many problems")
+    eval_every: int = _output(50, "steps between evaluations; 0: first and last only", zero=True)
+    save_every: int = _output(
         20, "steps between checkpoints; 0: first and last only", zero=True, free=True
     )
-    tensorboard: bool = _setting(False, "also log to event files in the run folder", free=True)
+    tensorboard: bool = _output(False, "also log to event files in the run folder", free=True)
 
 
 # fmt: off
@@ -91,6 +110,7 @@ PRESETS: dict[str, dict[str, Any]] = {
         warm_data="tora_gsm8k", warm_steps=40, helper_warm_steps=10, warm_batch=8, warm_lr=2e-4,
         cache_tokens=2**15, pack_tokens=2048, recompute=False, eval_every=0, save_every=10,
     ),
+    "places": places.SETTINGS,
     "tiny": dict(
         model="toy", train_data="toy_train", eval_data="toy_test",
         questions=16, m=4, n=4, temperature=1.0, top_p=1.0,
@@ -105,7 +125,7 @@ PRESETS: dict[str, dict[str, Any]] = {
 
 
 def preset(name: str, **changes: Any) -> Settings:
-    """The settings of `tiny`, `smol` or `paper`, with some fields changed."""
+    """The settings of `tiny`, `places`, `smol` or `paper`, with some fields changed."""
     if name not in PRESETS:
         raise ValueError(f"unknown preset {name!r}: choose from {', '.join(PRESETS)}")
     settings = Settings(**PRESETS[name])
@@ -126,6 +146,20 @@ def tree_shape(settings: Settings) -> tuple[int, int]:
     return settings.m * settings.n, 1
 
 
+def task_for(settings: Settings, task: Task) -> Task:
+    """`MATHS` is every argument's default, so it gives way to the task that a preset names."""
+    return BUILTIN_TASKS[settings.builtin_task] if task is MATHS else task
+
+
+def seed_for(*parts: object) -> int:
+    """A number that stands for these values, and is the same in every process."""
+    return int.from_bytes(hashlib.sha256(repr(parts).encode()).digest()[:7], "big")
+
+
+def choices_of(setting: Any) -> tuple[str, ...]:
+    return get_args(setting.type) if get_origin(setting.type) is Literal else ()
+
+
 def flag(name: str) -> str:
     return "--" + name.replace("_", "-")
 
@@ -134,7 +168,7 @@ def check(settings: Settings, training: bool = True) -> None:
     """Refuse a value that makes no sense, by the name of its flag."""
     for setting in fields(settings):
         name, value = flag(setting.name), getattr(settings, setting.name)
-        choices = get_args(setting.type)
+        choices = choices_of(setting)
         if choices and value not in choices:
             raise ValueError(f"{name} must be one of {', '.join(choices)}, not {value!r}")
         may_be_greedy = setting.name == "temperature" and not training
@@ -149,6 +183,8 @@ def check(settings: Settings, training: bool = True) -> None:
         raise ValueError(f"--timeout is in seconds, and {settings.timeout:g} is over thirty years")
     if settings.helper and settings.mode != "msarl":
         raise ValueError(f"--helper names a Helper, and --mode {settings.mode} has none")
+    if settings.shared and (settings.helper or settings.freeze_helper):
+        raise ValueError("--shared trains one model, so it takes no --helper or --freeze-helper")
     if training:
         _check_learning(settings)
 
@@ -156,7 +192,7 @@ def check(settings: Settings, training: bool = True) -> None:
 def _check_learning(settings: Settings) -> None:
     if settings.otc != "off" and settings.mode == "cot":
         raise ValueError("--otc prices tool calls, and --mode cot makes none")
-    for name in ("freeze_helper", "flat_advantage"):
+    for name in ("freeze_helper", "flat_advantage", "shared"):
         if getattr(settings, name) and settings.mode != "msarl":
             raise ValueError(f"{flag(name)} needs a Helper, and --mode {settings.mode} has none")
     if settings.m * settings.n < 2:

@@ -15,6 +15,7 @@ import tokenizers
 import transformers
 
 from data import Problem
+from rollout import TOY_TEMPLATE
 
 _OPERATIONS = {
     "sum": operator.add,
@@ -96,7 +97,7 @@ def tokenizer(more: Sequence[str] = ()) -> Any:
     wrapped = transformers.PreTrainedTokenizerFast(
         tokenizer_object=core, eos_token="<|end|>", bos_token="<|go|>", unk_token="<|unknown|>"
     )
-    wrapped.chat_template = "{{ messages[-1]['content'] }}<|go|>"  # a toy needs no system prompt
+    wrapped.chat_template = TOY_TEMPLATE
     return wrapped
 
 

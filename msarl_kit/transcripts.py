@@ -2,18 +2,18 @@
 
 import re
 from collections import defaultdict
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from data import Problem
 from grade import last_boxed
 from msarl_kit.display import notice
-from rollout import Task
+from rollout import Leaf, Row, Task, Turn, judge_leaves
 
 
 class Example(NamedTuple):
     """What a lone Reasoner wrote and read. Each turn but the last ends on a call."""
 
-    question: str
+    problem: Problem
     turns: list[str]
     outputs: list[str]
 
@@ -26,7 +26,7 @@ def parse(problem: Problem, task: Task) -> Example:
     rest = problem.transcript.replace("\r\n", "\n").strip()
     if not rest:
         raise Unusable("with no transcript")
-    example = Example(problem.question, [], [])
+    example = Example(problem, [], [])
     while reply := next(task.reply.blocks(rest), None):
         turn = rest[: reply.start].rstrip()
         if task.find_call(turn + "\n") is None:
@@ -44,21 +44,26 @@ def parse(problem: Problem, task: Task) -> Example:
 
 def usable(name: str, problems: list[Problem], task: Task, max_calls: int) -> list[Example]:
     """The transcripts that are worth imitating. A line says why each kind of the others is not."""
-    examples, dropped = [], defaultdict(list)
+    parsed, dropped = [], defaultdict(list)
     for problem in problems:
         try:
             example = parse(problem, task)
-            answer = task.find_answer(example.turns)
             if len(example.outputs) > max_calls:
                 cap = f"--max-calls {max_calls}" if max_calls else "--mode cot"
                 raise Unusable(f"with more calls than {cap} allows")
-            if answer is None:
-                raise Unusable("with no answer that this run's --task can find")
-            if not task.solves(answer, problem):
-                raise Unusable("whose transcript ends on a wrong answer")
-            examples.append(example)
+            parsed.append(example)
         except Unusable as error:
             dropped[str(error)].append(problem.question)
+
+    leaves = [_as_leaf(example, task) for example in parsed]
+    judge_leaves(task, leaves)
+    examples = [example for example, leaf in zip(parsed, leaves) if leaf.score]
+    for leaf in leaves:
+        if not leaf.score:
+            why = "whose transcript ends on a wrong answer"
+            if leaf.answer is None:
+                why = "with no answer that this run's --task can find"
+            dropped[why].append(leaf.problem.question)
     reasons = [
         f"{len(rows)} row(s) {why} (first: {rows[0]!r:.50})" for why, rows in dropped.items()
     ]
@@ -67,6 +72,15 @@ def usable(name: str, problems: list[Problem], task: Task, max_calls: int) -> li
     for reason in reasons:
         notice(f"{name}: dropped {reason}")
     return examples
+
+
+def _as_leaf(example: Example, task: Task) -> Leaf:
+    turns = [Turn("reasoner", example.turns[0])]
+    for output, turn in zip(example.outputs, example.turns[1:]):
+        turns += [Turn("tool", output), Turn("reasoner", turn)]
+    history = tuple(task.find_call(turn + "\n") or "" for turn in example.turns[:-1])
+    fields: dict[str, Any] = dict(turns=tuple(turns), history=history, calls=len(history))
+    return Leaf(problem=example.problem, reasoner=Row(), **fields)
 
 
 def share(turn: str, output: str, task: Task) -> tuple[list[str], str]:
@@ -81,8 +95,8 @@ def share(turn: str, output: str, task: Task) -> tuple[list[str], str]:
     sentences = _sentences(prose)
     said = sentences[: _first_to_use(output, sentences) + 1]
     rest = turn[len("".join(said)) :]
-    if not call and task.answer(rest) is None:
-        answering = [i for i, text in enumerate(said) if task.answer(text) is not None]
+    if not call and task.find_answer([rest]) is None:
+        answering = [i for i, text in enumerate(said) if task.find_answer([text]) is not None]
         start = answering[-1] if answering else 0
         rest = "".join(said[start:]) + rest
     return [_unboxed(sentence) for sentence in said], rest.strip()
