@@ -28,11 +28,11 @@ SETS = {"places_train": 1000, "places_dev": 100, "places_test": 150, "places_exa
 SETTINGS: dict[str, Any] = dict(
     model="HuggingFaceTB/SmolLM2-135M-Instruct", builtin_task="places",
     train_data="places_train", eval_data="places_test", warm_data="places_examples",
-    questions=12, m=2, n=4, max_calls=3, temperature=1.0, top_p=1.0,
+    questions=12, m=4, n=2, max_calls=3, temperature=1.0, top_p=1.0,
     turn_tokens=24, helper_tokens=12, context=1536,
-    steps=12, lr=3e-5, helper_lr=3e-5,
-    warm_steps=12, helper_warm_steps=12, warm_batch=4, warm_lr=2e-4,
-    cache_tokens=2**16, pack_tokens=2048, recompute=False, eval_every=6, save_every=6,
+    steps=10, lr=1.5e-5, helper_lr=3e-5,
+    warm_steps=24, helper_warm_steps=12, warm_batch=4, warm_lr=2e-4,
+    cache_tokens=2**16, pack_tokens=2048, recompute=False, eval_every=5, save_every=5,
 )  # fmt: skip
 
 
@@ -100,26 +100,39 @@ class Hop(NamedTuple):
         return gazetteer()[self.place][self.field.replace(" ", "_")]
 
 
-def _ask(city: str, hops: int, stated: bool, rng: random.Random) -> tuple[str, list[Hop]]:
-    """A question about a city, and the chain of look-ups that answers it."""
-    if hops == 1:
-        field = rng.choice(["country", "population", "latitude"])
-        if field == "country":
-            return f"Which country is {city} in?", [Hop(city, field)]
-        return f"What is the {field} of {city}?", [Hop(city, field)]
+_OF_A_CITY = ["population", "latitude", "longitude"]
+_OF_A_COUNTRY = ["capital", "currency", "calling code", "domain", "population"]
+# Where the first fact is stated, its look-up is needless. That gives OTC something to find.
+_TEMPLATES = {
+    "1 hop": [
+        "What is the {field} of {city}?",
+        "I am in {city}. What is this city's {field}?",
+        "Tell me {city}'s {field}.",
+    ],
+    "2 hops": [
+        "What is the {field} of the country that {city} is in?",
+        "I am in {city}. What is this country's {field}?",
+        "Find the country of {city}, and tell me its {field}.",
+    ],
+    "3 hops": [
+        "What is the {field} of the capital of the country that {city} is in?",
+        "I am in {city}. What is the {field} of this country's capital?",
+        "Find the capital of {city}'s country, and tell me its {field}.",
+    ],
+    "2 hops, first stated": ["{city} is in {country}. What is that country's {field}?"],
+    "3 hops, first stated": ["{city} is in {country}. What is the {field} of the capital there?"],
+}
 
-    to_country = Hop(city, "country")
+
+def _chain(city: str, hops: int, rng: random.Random) -> list[Hop]:
+    """The look-ups that lead from a city to a fact."""
+    if hops == 1:
+        return [Hop(city, rng.choice(["country", *_OF_A_CITY]))]
+    country = Hop(city, "country")
     if hops == 2:
-        wanted = rng.choice(["capital", "currency", "calling code", "domain"])
-        chain = [to_country, Hop(to_country.fact, wanted)]
-    else:
-        field = rng.choice(["population", "latitude"])
-        wanted = f"{field} of the capital"
-        to_capital = Hop(to_country.fact, "capital")
-        chain = [to_country, to_capital, Hop(to_capital.fact, field)]
-    if stated:  # the first look-up is needless, which gives OTC something to find
-        return f"{city} is in {to_country.fact}. What is the {wanted} there?", chain
-    return f"What is the {wanted} of the country that {city} is in?", chain
+        return [country, Hop(country.fact, rng.choice(_OF_A_COUNTRY))]
+    capital = Hop(country.fact, "capital")
+    return [country, capital, Hop(capital.fact, rng.choice(_OF_A_CITY))]
 
 
 def _cities(split: str) -> list[str]:
@@ -148,16 +161,19 @@ def problems(name: str, records: int = 1) -> list[Problem]:
     """One of `SETS`, with five kinds of question in turn. Only the examples have transcripts."""
     split = name.removeprefix("places_")
     rng = random.Random(split)
-    kinds = [(1, False), (2, False), (3, False), (2, True), (3, True)]
+    levels = list(_TEMPLATES)
     found = []
     for number, city in enumerate(rng.sample(_cities(split), SETS[name])):
-        hops, stated = kinds[number % len(kinds)]
-        question, chain = _ask(city, hops, stated, rng)
-        level = ("1 hop" if hops == 1 else f"{hops} hops") + (", first stated" if stated else "")
+        lap, place = divmod(number, len(levels))
+        level = levels[place]
+        chain = _chain(city, int(level[0]), rng)
+        template = _TEMPLATES[level][lap % len(_TEMPLATES[level])]  # the examples show each one
+        country = Hop(city, "country").fact
+        question = template.format(city=city, country=country, field=chain[-1].field)
         transcript = ""
         if split == "examples":
             # Of the eight examples that state their first fact, six look it up all the same.
-            skips = stated and number < len(kinds)
+            skips = level.endswith("stated") and lap == 0
             transcript = _transcript(chain[1:] if skips else chain, records)
         found.append(Problem(question, chain[-1].fact, level, transcript=transcript))
     return found

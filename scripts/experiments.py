@@ -1,198 +1,232 @@
-"""The toy's tables in docs/results.md. Finished runs are kept, so stop it at will.
+"""The experiments on `places` in docs/results.md.
 
-    python scripts/experiments.py [--seeds 3] [--jobs 2]
+    python scripts/experiments.py two 0 1 2    # train an arm with these seeds
+    python scripts/experiments.py              # redraw the tables and the plot from the rows
 
-Each arm is `msarl train --preset tiny --seed S` with a few flags, on one thread. Arms that would
-make the same warm start share one, which gives the same run as making it again.
+Each run adds a row to docs/results.jsonl when it ends. One that was stopped goes on from where it
+was. Every arm is `msarl.train` on the `places` preset, with the few changes in ARMS.
 """
 
 import argparse
 import json
+import re
+import shutil
 import sys
 import time
 from collections.abc import Callable
-from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
-from multiprocessing import get_context
 from pathlib import Path
-from statistics import fmean, stdev
+from statistics import fmean
 from typing import Any
 
-import torch
-
-ROOT = Path(__file__).parents[1]
+ROOT = Path(__file__).resolve().parents[1]
 sys.path.insert(0, str(ROOT))
 
-from compare import cost
-
 import msarl
-from msarl_kit import pictures, problems
-from msarl_kit.folders import read_rows, save_trajectories
-from rollout import MATHS
-from sandbox import Result, Sandbox
+from msarl_kit import folders, pictures, places, scores
+from rollout import Task
 
-CHAINS = dict(train_data="toy2_train", warm_data="toy2_train", eval_data="toy2_test", max_calls=3)
-WARM_STARTS: dict[str, dict[str, Any]] = {
-    "msarl": {},
-    "tool": dict(mode="tool"),
-    "cot": dict(mode="cot"),
-    "chains": dict(warm_steps=1600, **CHAINS),  # this Reasoner has more moves to learn
+Result = dict[str, Any]  # a row of results.jsonl
+
+# A look-up that returns four records costs about four times as much, so those runs are smaller.
+LONG = dict(records=4, questions=6, steps=8, eval_size=100, pack_tokens=1024)
+ARMS: dict[str, dict[str, Any]] = {
+    "two": {},
+    "otc": dict(otc="group"),
+    "frozen-helper": dict(freeze_helper=True),
+    "frozen-reasoner": dict(lr=0.0),
+    "flat": dict(flat_advantage=True),
+    "shared": dict(shared=True),
+    "answers": dict(mode="cot", steps=0, warm_steps=30, warm_batch=16),
+    "one": dict(mode="tool"),
+    "two-long": LONG,
+    "one-long": LONG | dict(mode="tool"),
 }
-ARMS: dict[str, tuple[str, dict[str, Any]]] = {  # each one's warm start, and what it switches
-    "cot": ("cot", {}),
-    "tool": ("tool", {}),
-    "msarl": ("msarl", {}),
-    "frozen-helper": ("msarl", dict(freeze_helper=True)),
-    "flat-advantage": ("msarl", dict(flat_advantage=True)),
-    "tool-otc": ("tool", dict(otc="group")),
-    "msarl-otc": ("msarl", dict(otc="group")),
-    "msarl-lora": ("msarl", dict(lora=8, lr=2e-3, helper_lr=2e-3)),
-    "chains": ("chains", {}),
-    "chains-otc": ("chains", dict(otc="group")),
-}
-Rows = list[dict[str, Any]]
+SAME_START = ("two", "otc", "frozen-helper", "frozen-reasoner", "flat")  # they differ only in RL
 
 
-def run(folder: Path, settings: msarl.Settings) -> float:
-    """Train and evaluate, unless that is done already. Returns the seconds that training took."""
-    record = folder / "seconds.json"
-    if not record.exists():
-        start = time.perf_counter()
-        # The loop would also evaluate before RL, which arms that share a warm start need not do.
-        msarl.train(replace(settings, eval_size=1, eval_every=0), folder)
-        seconds = time.perf_counter() - start
-        evaluate(folder, settings, "held_out.jsonl")
-        record.write_text(json.dumps(seconds))
-    return json.loads(record.read_text())
+# ---- Running ----
 
 
-def from_agents_of(folder: Path, settings: msarl.Settings) -> msarl.Settings:
-    helper = str(folder / "helper") if settings.mode == "msarl" else ""
-    reasoner = str(folder / "reasoner")
-    return replace(settings, model=reasoner, helper=helper, warm_steps=0, helper_warm_steps=0)
-
-
-def evaluate(folder: Path, settings: msarl.Settings, name: str, misdeliver: bool = False) -> None:
-    def anothers_output(calls: list[str]) -> list[Result]:
-        return sandbox.run_batch(calls[1:] + calls[:1])
-
-    task = replace(MATHS, tool=anothers_output) if misdeliver else MATHS
-    with Sandbox() as sandbox:
-        team = msarl.load_team(from_agents_of(folder, settings), sandbox, task, training=False)
-        leaves = msarl.answer_greedily(team, problems.load(settings.eval_data))
-    save_trajectories(folder / name, leaves)
-
-
-def arms_from(out: Path, start: str, seed: int) -> None:
-    settings = msarl.preset("tiny", device="cpu", seed=seed, **WARM_STARTS[start])
-    warm = out / f"warm-{start}-{seed}"
-    warm_seconds = run(warm, replace(settings, steps=0))
-    base = from_agents_of(warm, settings)
-    for arm, (its_start, changes) in ARMS.items():
-        if its_start == start:
-            run(out / f"{arm}-{seed}", replace(base, **changes))
-    if start == "msarl":
-        trained = out / f"msarl-{seed}"
-        if not (trained / "misdelivered.jsonl").exists():
-            evaluate(trained, base, "misdelivered.jsonl", misdeliver=True)
-        # Imitation goes on for as many seconds as RL took, on freshly drawn examples.
-        _, rl_seconds = cost(trained)
-        steps = round(settings.warm_steps * rl_seconds / warm_seconds)
-        more = replace(base, steps=0, seed=seed + 1000, warm_steps=steps, helper_warm_steps=steps)
-        run(out / f"more-imitation-{seed}", more)
-
-
-# ---- The report ----
-
-
-def training(folder: Path) -> Rows:
-    return [row for row in read_rows(folder / "metrics.jsonl") if row["split"] == "train"]
-
-
-def spread(values: list[float], digits: int) -> str:
-    deviation = stdev(values) if len(values) > 1 else 0
-    return f"{fmean(values):.{digits}f} ± {deviation:.{digits}f}"
-
-
-def over_seeds(files: list[Path], key: str, level: str = "") -> str:
-    """The mean of `correct`, in percent, or of `calls`."""
-    means = []
-    for file in files:
-        values = [row[key] for row in read_rows(file) if level in ("", row["level"])]
-        if not values:
-            return "-"
-        means.append(fmean(values))
-    return spread([100 * mean for mean in means], 1) if key == "correct" else spread(means, 2)
-
-
-def table(header: list[str], names: list[str], cells: Callable[[str], list[str]]) -> None:
-    print()
-    for row in [header, ["---"] * len(header), *([name, *cells(name)] for name in names)]:
-        print(f"| {' | '.join(row)} |")
-
-
-def report(out: Path, seeds: range) -> None:
-    def files(name: str, file: str = "held_out.jsonl") -> list[Path]:
-        return [out / f"{name}-{seed}" / file for seed in seeds]
-
-    def main_cells(arm: str) -> list[str]:
-        tokens = [cost(folder)[0] / 1000 for folder in files(arm, "")]
-        return [
-            over_seeds(files(f"warm-{ARMS[arm][0]}"), "correct"),
-            over_seeds(files(arm), "correct"),
-            over_seeds(files(arm), "calls"),
-            spread(tokens, 0),
+def settings_of(arm: str, seed: int, split: str) -> tuple[msarl.Settings, Task]:
+    changes = dict(ARMS[arm], seed=seed, eval_data=f"places_{split}", eval_every=0)
+    records = changes.pop("records", 1)
+    if records > 1:
+        changes["warm_data"] = places.problems("places_examples", records)
+    if arm == "answers":  # all that a user without transcripts could imitate
+        training = places.problems("places_train")
+        changes["warm_data"] = [
+            replace(problem, transcript=places.ANSWER.wrap(problem.answer)) for problem in training
         ]
+    return msarl.preset("places", **changes), places.TASK if records == 1 else places.task(records)
 
-    def level_cells(arm: str) -> list[str]:
-        calls = [over_seeds(files(arm), "calls", level) for level in levels]
-        return calls + [over_seeds(files(arm), "correct", level) for level in levels]
 
-    table(["arm", "before RL, %", "after, %", "calls", "tokens, thousands"], [*ARMS], main_cells)
-    levels = ["easy", "hard", "chain"]
-    header = [f"calls, {level}" for level in levels] + [f"%, {level}" for level in levels]
-    table(["arm", *header], [*ARMS], level_cells)
-    controls = {
-        "more imitation in place of RL": files("more-imitation"),
-        "after RL, given another problem's output": files("msarl", "misdelivered.jsonl"),
+def copy_warm_start(folder: Path, settings: msarl.Settings, split: str) -> None:
+    """Arms that share a seed's warm start and first evaluation compute them once."""
+    start = folder.with_name(f"start-{settings.seed}")
+    plain, _ = settings_of("two", settings.seed, split)
+    if not (start / "helper/step.txt").exists():
+        msarl.train(replace(plain, steps=0), start)
+    shutil.copytree(start, folder)
+    record = folders.describe(folder) | {"settings": folders.recorded(settings)}
+    folders.write_text(folder / "run.json", json.dumps(record))
+
+
+def run(arm: str, seed: int, split: str, out: Path) -> Result:
+    settings, task = settings_of(arm, seed, split)
+    folder = out / split / f"{arm}-{seed}"
+    began = time.process_time()
+    if arm in SAME_START and not folder.exists():
+        copy_warm_start(folder, settings, split)
+    msarl.train(settings, folder, task=task)
+
+    log = folders.read_rows(folder / "metrics.jsonl")
+    evaluations = [row for row in log if row["split"] == "eval"]
+    training = [row for row in log if row["split"] == "train"]
+    answers = folders.read_rows(folder / f"eval/step_{settings.steps}.jsonl")
+    return {
+        "arm": arm,
+        "seed": seed,
+        "before": evaluations[0],
+        "after": evaluations[-1],
+        "right": "".join(str(int(row["correct"])) for row in answers),
+        "curve": {key: [row[key] for row in training] for key in ("accuracy", "tool_calls")},
+        "cpu_minutes": round((time.process_time() - began) / 60, 1),  # since it was last started
     }
-    table(["msarl", "%"], [*controls], lambda name: [over_seeds(controls[name], "correct")])
-    draw({arm: files(arm, "") for arm in ARMS if "chains" not in arm and "lora" not in arm})
 
 
-def draw(arms: dict[str, list[Path]]) -> None:
-    if (picture := pictures.figure(10, 3.3)) is None:
-        return
-    titles = {"accuracy": "accuracy", "tool_calls": "tool calls a trajectory"}
-    for panel, (key, title) in zip(picture.subplots(1, 2), titles.items()):
-        panel.set(title=f"{title}, as sampled in training", xlabel="RL step")
-        for arm, folders in arms.items():
-            curves = []
-            for folder in folders:
-                curves.append([row[key] for row in training(folder)])
-            smooth = torch.tensor(curves).unfold(1, 10, 1).mean(-1)  # [seeds, steps]: the last 10
-            steps = range(10, 10 + smooth.shape[1])
-            style = "--" if arm == "flat-advantage" else "-"
-            (line,) = panel.plot(steps, smooth.mean(0), style, label=arm)
-            band = dict(color=line.get_color(), alpha=0.12, linewidth=0)
-            panel.fill_between(steps, smooth.amin(0), smooth.amax(0), **band)
-    panel.legend(loc="center left", bbox_to_anchor=(1, 0.5), frameon=False)
-    picture.savefig(ROOT / "docs/results.png")
+# ---- Reporting ----
+
+
+def mean_of(results: list[Result], when: str, key: str) -> float:
+    return fmean(result[when][key] for result in results)
+
+
+def percent(results: list[Result], when: str, key: str = "accuracy") -> str:
+    """The mean, and then each seed's figure if there are several."""
+    text = f"{100 * mean_of(results, when, key):.1f}"
+    each = ", ".join(f"{100 * result[when][key]:.0f}" for result in results)
+    return f"{text} ({each})" if len(results) > 1 else text
+
+
+def less(results: list[Result], others: list[Result]) -> str:
+    """Points gained on the other arm with the same seeds, and the interval paired by question."""
+    by_seed = {other["seed"]: other for other in others}
+    gains = []
+    for result in results:
+        pairs = zip(result["right"], by_seed[result["seed"]]["right"])
+        gains.append([int(ours) - int(theirs) for ours, theirs in pairs])
+    gain, margin = scores.difference(list(map(fmean, zip(*gains))))
+    return f"{100 * gain:+.1f} ({100 * (gain - margin):+.1f} to {100 * (gain + margin):+.1f})"
+
+
+def levels_of(result: Result) -> list[str]:
+    return [key.removeprefix("accuracy") for key in result["after"] if key.startswith("accuracy/")]
+
+
+def main_table(arms: dict[str, list[Result]]) -> list[list[str]]:
+    lines = [["questions", "after the warm start, %", "after RL, %", "calls before", "calls after"]]
+    for level in [*levels_of(arms["two"][0]), ""]:
+        line = [level[1:] or "**all**"]
+        line += [percent(arms["two"], when, f"accuracy{level}") for when in ("before", "after")]
+        for when in ("before", "after"):
+            line.append(f"{mean_of(arms['two'], when, f'tool_calls{level}'):.2f}")
+        lines.append(line)
+    return lines
+
+
+def otc_table(arms: dict[str, list[Result]]) -> list[list[str]]:
+    seeds = [result["seed"] for result in arms["otc"]]
+    control = [result for result in arms["two"] if result["seed"] in seeds]
+    levels = [*levels_of(control[0]), ""]
+    lines = [["arm", "accuracy, %", *(f"calls: {level[1:] or 'all'}" for level in levels)]]
+    for name, results in (("`two`", control), ("`otc`", arms["otc"])):
+        calls = [mean_of(results, "after", f"tool_calls{level}") for level in levels]
+        lines.append([name, percent(results, "after"), *(f"{each:.2f}" for each in calls)])
+    return lines
+
+
+def claim_table(arms: dict[str, list[Result]]) -> list[list[str]]:
+    lines = [["records", "arm", "before RL, %", "after, %", "less two agents (95% interval)"]]
+    lines[0] += ["tokens read by the Reasoner", "by the Helper"]
+    for records, two, one in (("1", "two", "one"), ("4", "two-long", "one-long")):
+        seeds = [result["seed"] for result in arms[one]]
+        for arm in (two, one):
+            results = [result for result in arms[arm] if result["seed"] in seeds]
+            line = [records, f"`{arm}`", percent(results, "before"), percent(results, "after")]
+            line.append(less(results, arms[two]) if arm == one else "")
+            for agent in ("reasoner", "helper"):
+                line.append(f"{mean_of(results, 'after', f'{agent}_tokens_read'):.0f}")
+            lines.append(line)
+    return lines
+
+
+def controls_table(arms: dict[str, list[Result]]) -> list[list[str]]:
+    lines = [["arm", "seeds", "before RL, %", "after, %", "less `two` (95% interval)"]]
+    for arm in ("frozen-helper", "frozen-reasoner", "flat", "shared", "answers"):
+        results = arms[arm]
+        before = percent(results, "before") if arm != "answers" else ""
+        seeds = ", ".join(str(result["seed"]) for result in results)
+        lines.append([f"`{arm}`", seeds, before, percent(results, "after")])
+        lines[-1].append(less(results, arms["two"]))
+    return lines
+
+
+def draw(arms: dict[str, list[Result]], path: Path) -> None:
+    picture = pictures.figure(9, 3)
+    curves, bars = picture.subplots(1, 2)
+    for number, result in enumerate(arms["two"]):
+        sampled, colour = [100 * each for each in result["curve"]["accuracy"]], f"C{number}"
+        curves.plot(range(len(sampled)), sampled, color=colour, label=f"seed {result['seed']}")
+        held_out = [100 * result[when]["accuracy"] for when in ("before", "after")]
+        curves.plot([0, len(sampled)], held_out, "o", color=colour)
+    curves.set(title="Training (lines) and test (dots)", xlabel="RL steps taken")
+    curves.set(ylabel="accuracy, %", ylim=(0, 103))
+    curves.legend(loc="lower right")
+
+    levels = levels_of(arms["two"][0])
+    for shift, when, colour in ((-0.2, "before", "0.7"), (0.2, "after", "C0")):
+        heights = [100 * mean_of(arms["two"], when, f"accuracy{level}") for level in levels]
+        places_of_bars = [number + shift for number in range(len(levels))]
+        bars.bar(places_of_bars, heights, 0.4, color=colour, label=f"{when} RL")
+    bars.set_xticks(range(len(levels)), [level[1:].replace(", ", ",\n") for level in levels])
+    bars.set(title="Test questions, by kind", ylim=(0, 103))
+    bars.legend(loc="lower right")
+    picture.savefig(path)
+
+
+def report(rows: Path) -> None:
+    """Each table replaces the one that follows its <!-- name --> in results.md."""
+    latest = {(row["arm"], row["seed"]): row for row in folders.read_rows(rows)}
+    arms = {arm: [latest[key] for key in sorted(latest) if key[0] == arm] for arm in ARMS}
+    page = rows.with_suffix(".md")
+    text = page.read_text()
+    tables: list[Callable[..., list[list[str]]]]
+    tables = [main_table, otc_table, claim_table, controls_table]
+    for make in tables:
+        header, *body = make(arms)
+        lines = [f"| {' | '.join(line)} |\n" for line in (header, ["---"] * len(header), *body)]
+        mark = f"<!-- {make.__name__} -->\n"
+        text = re.sub(rf"{mark}(\|.*\n)*", mark + "".join(lines), text)
+    page.write_text(text)
+    draw(arms, rows.with_suffix(".png"))
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description="The toy's tables in docs/results.md.")
-    parser.add_argument("--out", type=Path, default=Path("runs/experiments"))
-    parser.add_argument("--seeds", type=int, default=3)
-    parser.add_argument("--jobs", type=int, default=2, help="runs at once")
-    args = parser.parse_args()
-    with ProcessPoolExecutor(args.jobs, get_context("spawn"), torch.set_num_threads, (1,)) as pool:
-        jobs = []
-        for seed in range(args.seeds):
-            jobs += [pool.submit(arms_from, args.out, start, seed) for start in WARM_STARTS]
-        for job in jobs:
-            job.result()
-    report(args.out, range(args.seeds))
+    flags = argparse.ArgumentParser(description="Train an arm, or with no arm redraw the results.")
+    flags.add_argument("arm", nargs="?", choices=list(ARMS))
+    flags.add_argument("seeds", nargs="*", type=int, default=[0])
+    flags.add_argument("--split", choices=["test", "dev"], default="test", help="tune on dev")
+    flags.add_argument("--out", type=Path, default=Path("runs/experiments"))
+    flags.add_argument("--rows", type=Path, default=ROOT / "docs/results.jsonl")
+    args = flags.parse_args()
+    if args.arm is None:
+        return report(args.rows)
+    for seed in args.seeds:
+        result = run(args.arm, seed, args.split, args.out)
+        if args.split == "test":
+            with args.rows.open("a") as file:
+                file.write(json.dumps(result) + "\n")
 
 
 if __name__ == "__main__":

@@ -129,5 +129,5 @@ def test_smol_imitates_gsm8ks_notes_where_toras_transcripts_cannot_serve(tmp_pat
         (tmp_path / f"{name}.jsonl").write_text(json.dumps(row))
     monkeypatch.setenv("MSARL_DATA", str(tmp_path))
     found = msarl.load_problems(msarl.preset("smol", **{"train_data": "gsm8k_train", "eval_data": "amc23"} | changes))
-    assert [each.question for each in found.examples] == ["Add 2 and 3."] * transcripts
+    assert [each.problem.question for each in found.examples] == ["Add 2 and 3."] * transcripts
     assert [each.question for each in found.taught] == ["Halve 48."] * (not transcripts)
