@@ -96,11 +96,11 @@ def without(problems: Iterable[Problem], held_out: Iterable[Problem]) -> list[Pr
     asked, held = set(map(_asked, problems)), set(map(_asked, held_out))
     shared = {outer for outer, _ in _wrapping(asked, held)}
     shared |= {inner for _, inner in _wrapping(held, asked)}
-    held_rows = {_key(problem.row) for problem in held_out}
+    held_rows = set(map(_key, held_out))
 
     def is_held_out(problem: Problem) -> bool:
         # With no ground truth it is the row that counts: every guessing game asks one question.
-        is_other_row = not problem.answer and _key(problem.row) not in held_rows
+        is_other_row = not problem.answer and _key(problem) not in held_rows
         return _squeeze(_asked(problem)) in shared and not is_other_row
 
     kept = [problem for problem in problems if not is_held_out(problem)]
@@ -142,8 +142,8 @@ def _squeeze(question: str) -> str:
     return "".join(question.casefold().split())
 
 
-def _key(row: dict[str, Any]) -> str:
-    return repr(sorted(row.items()))
+def _key(problem: Problem) -> str:
+    return repr(sorted(problem.row.items()))
 
 
 def _say(notice: str) -> None:
@@ -304,7 +304,7 @@ _QUESTION = "problem question squestion prompt query instruction input messages 
 _CONTEXT = ["body", "context", "table"]  # goes before the question, which makes no sense without it
 _ANSWER = (
     "finalanswer finalans groundtruth gtanswer expectedanswer correctanswer answernumber "
-    "answer answers rewardmodel lsolutions target gold"
+    "answer answers rewardmodel lsolutions target gold rewardspec"
 ).split()
 _SOLUTION = ["solution", "solutions", "response", "output"]
 _ALTERNATIVES = (  # lists of which any one item is right
@@ -314,6 +314,7 @@ _ALTERNATIVES = (  # lists of which any one item is right
 _ANY_TRUTH = [*_ANSWER, *_SOLUTION, *_ALTERNATIVES, "gt"]
 _Turns = list[tuple[str, Any]]  # the role and the content of each message
 _ROLES = {"human": "user", "gpt": "assistant", "model": "assistant", "developer": "system"}
+_UNREAD_MESSAGES = "have messages that are not read: tool calls, their results or images"
 
 _PRINTED = re.compile(r"""([\[{]\s*)+["']|b["']|array\(""")  # as JSON or Python prints an object
 _SEPARATOR = re.compile(r"<\|\w*(?:split|sep)\w*\|>", re.IGNORECASE)  # Oslo<|split|>Christiania
@@ -344,9 +345,9 @@ def _problems(rows: _Rows, maths: bool, needs_answer: bool, notices: _Notices) -
         elif problem.question.lower().rstrip(":") in ("total", "totals", "grand total", "sum"):
             notices["skipped, a spreadsheet's total"].append(where)
         else:
-            key = (problem.messages, _squeeze(problem.question), needs_answer or _key(problem.row))
+            key = (problem.messages, _squeeze(problem.question)) if needs_answer else _key(problem)
             if key in seen:
-                row.doubt("repeat an earlier question")
+                row.doubts.append("repeat an earlier question")
             seen.add(key)
             for doubt in dict.fromkeys(row.doubts):
                 notices[doubt].append(where)
@@ -363,39 +364,38 @@ class _Row:
         self.cells = {_fold(name): cell for name, cell in self.columns.items()}
         self.maths, self.needs_answer = maths, needs_answer
         self.doubts: list[str] = []
-        self.doubt = self.doubts.append
 
     def problem(self) -> Problem:
         earlier, question = self.question()
         answer, solution, alternatives = self.answers()
         level = _plain(re.sub(r"(?i)^level\s*\??", "", self.first(["level", "difficulty"])))
-        transcript = self.cells.get("transcript") or ""
+        transcript = self.cells.get("transcript")
         if not transcript and "gt" in self.cells and isinstance(self.cells.get("code"), list):
             transcript = next(iter(self.cells["code"]), "")  # ToRA's outputs
-        if not isinstance(transcript, str):
-            self.doubt("have a transcript that is not text, and is not read")
-            transcript = ""
-        if self.needs_answer and any(map(self.cells.get, ["options", "choices", "alternatives"])):
-            self.doubt("have options, choices or alternatives, which are not read")
+        if isinstance(transcript, list | dict):
+            self.doubts.append("have a transcript that is not text, and is not read")
+        if self.needs_answer and any(self.pick(["options", "choices", "alternatives"]).values()):
+            self.doubts.append("have options, choices or alternatives, which are not read")
         if _MAY_BE_SEVERAL.search(answer):
-            self.doubt("may hold several answers in one. List them under 'golden_answers'")
+            self.doubts.append("may hold several answers in one. List them in 'golden_answers'")
         if self.maths and all(map(_NO_MATHS.search, [answer, *alternatives])):
-            self.doubt("have a ground truth that a reply is unlikely to match")
-        unstripped = [str(self.cells[name]) for name in self.present(_QUESTION + _ANSWER)]
+            self.doubts.append("have a ground truth that a reply is unlikely to match")
+        unstripped = map(str, self.pick(_QUESTION + _ANSWER).values())
         if self.maths and any(map(_LOST_BACKSLASH.search, {question, answer, *unstripped})):
-            self.doubt(r"have a broken character, as when JSON has \frac for \\frac")
-        texts = question, answer, level, solution, _mended(transcript)
+            self.doubts.append(r"have a broken character, as when JSON has \frac for \\frac")
+        transcript = _mended(transcript) if isinstance(transcript, str) else ""
+        texts = question, answer, level, solution, transcript
         return Problem(*texts, alternatives, self.messages(earlier), self.columns)
 
     def question(self) -> tuple[_Turns, str]:
         """The turns that lead to the question, and the question after its context."""
-        if self.cells.get("instruction") and self.cells.get("input"):  # Alpaca's two halves
+        if self.cells.get("instruction") and "input" in self.cells:  # Alpaca's two halves
             halves = [self.text(self.cells.pop(name)) for name in ("instruction", "input")]
-            self.cells["instruction"] = "\n\n".join(dict.fromkeys(halves)).strip()
-        chats: dict[str, tuple[_Turns, str, _Turns]] = {}
-        for name in self.present([*_QUESTION, "conversations", "conversation"]):
+            self.cells["instruction"] = "\n\n".join(dict.fromkeys(halves))
+        chats = {}
+        for name, cell in self.pick([*_QUESTION, "conversations", "conversation"]).items():
             try:
-                chats[name] = _around_the_question(self.cells[name])
+                chats[name] = _around_the_question(cell)
             except ValueError:
                 if not chats:  # beside a question, such a column is just more data
                     raise
@@ -403,57 +403,60 @@ class _Row:
             raise ValueError(f"no question among {list(self.columns)!r:.200}. Name one 'question'")
         question = self.choose({name: asked for name, (_, asked, _) in chats.items()})
         if question.startswith(("[{'", '[{"')):
-            self.doubt("have a question that is a printed list, kept as written")
+            self.doubts.append("have a question that is a printed list, kept as written")
         # A row may have its question both as text and in a chat. The chat says more.
         matching = [chat for chat in chats.values() if chat[1] == question]
         earlier, _, later = max(matching, key=lambda chat: len(chat[0] + chat[2]))
-        role, content = later[-1] if later else ("", "")
-        if role == "groundtruth":
-            self.cells.setdefault("groundtruth", content)
-        elif role == "assistant" and not self.present(_ANY_TRUTH):
-            self.cells["response"] = content  # a finished chat holds its own solution
-        elif role not in ("", "assistant"):
-            earlier.append((role, content))
+        earlier += [turn for turn in later if turn[0] == "system"]
+        for role, content in later[-1:]:  # a finished chat ends on its own answer
+            if role == "groundtruth":
+                self.cells.setdefault("groundtruth", content)
+            elif role not in ("assistant", "system"):
+                self.doubts.append(_UNREAD_MESSAGES)
+            elif role == "assistant" and not self.pick(_ANY_TRUTH):
+                self.cells["response"] = content
         return earlier, question and f"{self.first(_CONTEXT)} {question}".strip()
 
     def messages(self, earlier: _Turns) -> tuple[tuple[str, str], ...]:
-        system = self.first(["system", "systemprompt"])
-        messages = [("system", system)]
-        for role, content in _turns(self.cells.get("history")) + earlier:
-            with suppress(ValueError):
+        turns = _turns(self.cells.get("history")) + earlier
+        messages = []
+        for role, content in turns:
+            with suppress(ValueError):  # an image
                 if role in ("system", "user", "assistant"):
-                    if (role, _text(content)) != ("system", system):
-                        messages.append((role, _text(content)))
-                    continue
-            self.doubt("have messages that are not read: tool calls, their results or images")
+                    messages.append((role, _text(content)))
+        if len(messages) < len(turns):
+            self.doubts.append(_UNREAD_MESSAGES)
+        for cell in self.pick(["system", "systemprompt"]).values():
+            if isinstance(cell, str) and ("system", _text(cell)) not in messages:
+                messages.insert(0, ("system", _text(cell)))
         return tuple((role, text) for role, text in messages if text)
 
     def answers(self) -> tuple[str, str, tuple[str, ...]]:
         """The ground truth, the worked solution, and the other answers that are right."""
         stated, others, gt = {}, [], ""
-        for name in self.present(_ANSWER):
-            stated[name], *rest = self.truths(name, self.cells[name])
+        for name, cell in self.pick(_ANSWER).items():
+            stated[name], *rest = self.truths(name, cell)
             others += rest
-        for name in self.present(_ALTERNATIVES):
+        for name, cell in self.pick(_ALTERNATIVES).items():
             with suppress(ValueError):  # a column of that name may hold something else
-                others += self.truths(name, self.cells[name])
+                others += self.truths(name, cell)
         with suppress(ValueError):
-            gt = self.truths("gt", self.cells.get("gt"))[0]
+            gt, *rest = self.truths("gt", self.cells.get("gt"))
+            others += rest
         answer = self.choose(stated)
-        solutions = [self.text(self.cells[name]) for name in self.present(_SOLUTION)]
+        solutions = map(self.text, self.pick(_SOLUTION).values())
         solution = next(filter(None, solutions), "")  # two solutions may well differ
         if self.maths:
             final = _final(answer if stated else solution)
             if not stated:  # a short "solution" is just the answer
-                answer = final or (solution if len(solution) <= 40 else "")
+                answer = _plain(final or (solution if len(solution) <= 40 else ""))
             elif final is not None:  # GSM8K keeps its working in the answer column
-                answer, solution = final, solution or answer.rpartition("####")[0].strip()
-            answer = _plain(answer)
+                answer, solution = _plain(final), solution or answer.rpartition("####")[0].strip()
+        elif not (stated or gt or any(others)):
+            answer = solution
         answer = self.choose({"the answer": answer, "gt": gt})
-        truths = list(dict.fromkeys(filter(None, [answer, *others])))
-        if not truths:
-            truths = ["" if self.maths or stated else solution]
-        return truths[0], solution, tuple(truths[1:])
+        answer, *others = dict.fromkeys(filter(None, [answer, *others])) or [""]
+        return answer, solution, tuple(others)
 
     def truths(self, name: str, cell: Any) -> list[str]:
         """The answers in a cell, any one of which is right. An empty cell gives an empty answer."""
@@ -461,18 +464,18 @@ class _Row:
             with suppress(ValueError):
                 if (value := _unprinted(cell)) and any(truths := self.truths(name, value)):
                     return truths
-        if isinstance(cell, dict) and "ground_truth" in cell:  # verl
-            return self.truths("groundtruth", cell["ground_truth"])
-        if isinstance(cell, dict):  # Search-R1, SQuAD, TriviaQA
-            parts = [cell[key] for key in ("target", "text", "value", "aliases") if key in cell]
-            if parts:
-                return [truth for part in parts for truth in self.truths("aliases", part)]
+        if isinstance(cell, dict):
+            if "ground_truth" in cell:  # verl
+                return self.truths("groundtruth", cell["ground_truth"])
+            keys = [key for key in ("target", "text", "value", "aliases") if key in cell]
+            if keys:  # Search-R1, SQuAD, TriviaQA
+                return [truth for key in keys for truth in self.truths("aliases", cell[key])]
         if isinstance(cell, list) and cell and (self.needs_answer or name in _ALTERNATIVES):
             items = [truth for item in cell for truth in self.truths("answer", item)]
-            if name in _ALTERNATIVES:
+            if name in _ALTERNATIVES or len(cell) == 1:
                 return items
-            if len(items) > 1 and name not in ("finalanswer", "lsolutions"):  # one answer's parts
-                self.doubt("have a list joined as one answer. If any will do, use 'golden_answers'")
+            if name not in ("finalanswer", "lsolutions"):  # these list the parts of one answer
+                self.doubts.append("have a list joined as one answer. Is it 'golden_answers'?")
             return [", ".join(filter(None, items))]
         text = self.text(cell)
         is_number = isinstance(cell, float | Decimal)
@@ -486,17 +489,17 @@ class _Row:
             return _mended(json.dumps(cell, ensure_ascii=False, default=str))
         return _text(cell)
 
-    def present(self, names: list[str]) -> list[str]:
-        return [name for name in names if name in self.cells]
+    def pick(self, names: list[str]) -> dict[str, Any]:
+        return {name: self.cells[name] for name in names if name in self.cells}
 
     def first(self, names: list[str]) -> str:
-        return self.choose({name: self.text(self.cells[name]) for name in self.present(names)})
+        return self.choose({name: self.text(cell) for name, cell in self.pick(names).items()})
 
     def choose(self, texts: dict[str, str]) -> str:
         """The first of these columns that is filled."""
         filled = [text for text in texts.values() if text]
         if len(set(filled)) > 1:
-            self.doubt(f"where {' and '.join(texts)} differ. The first that is filled is used")
+            self.doubts.append(f"where {' and '.join(texts)} differ. The first is used")
         return filled[0] if filled else ""
 
 
@@ -508,7 +511,8 @@ def _is_chat(cell: Any) -> bool:
     """Whether a list holds messages, and not rows that happen to have a role."""
     if not _holds_objects(cell) or not all("role" in item or "from" in item for item in cell):
         return False
-    return not any(_fold(name) in _QUESTION + _ANY_TRUTH for name in cell[0] if name != "content")
+    filled = {_fold(name) for name, value in cell[0].items() if value is not None}
+    return filled.intersection(_QUESTION + _ANY_TRUTH) <= {"content"}
 
 
 def _turns(cell: Any) -> _Turns:
@@ -519,7 +523,7 @@ def _turns(cell: Any) -> _Turns:
         for message in cell:
             role = str(message.get("role") or message.get("from")).lower()
             role = "tool" if message.get("tool_calls") else _ROLES.get(role, role)
-            turns.append((role, message.get("content") or message.get("value")))
+            turns.append((role, message.get("content", message.get("value"))))
             if message.get("ground_truth") is not None:
                 turns.append(("groundtruth", message["ground_truth"]))
     elif isinstance(cell, list) and all(isinstance(item, list) for item in cell):

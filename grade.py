@@ -6,12 +6,11 @@ r"""Is this answer right? The reward of RL on maths, so the first thing a policy
     >>> equivalent("76-25", "51"), is_right("76-25", "51"), is_right("76-25 = 51", "51")
     (True, False, True)
 
-Three steps: respell the LaTeX as tokens, compute their value with a small parser, compare the
-values. Rationals are exact, other numbers carry 300 digits, and formulas are tried at fixed points,
-so no algebra system is needed and no model text is executed. Size bounds stand in for time-outs: a
-verdict never depends on the thread or the machine's load. What cannot be read equals only its own
-spelling, because a false accept teaches the policy a trick while a false reject only wastes a
-rollout.
+Read as far as `_matches`. The rest is reference, in three steps: respell the LaTeX as tokens,
+compute their value with a small parser, and compare the values. Rationals are exact, other numbers
+carry 300 digits, and formulas are tried at fixed points, so no model text is executed. Size bounds
+stand in for time-outs. What cannot be read equals only its own spelling, because a false accept
+teaches the policy a trick while a false reject only wastes a rollout.
 """
 
 import contextlib
@@ -20,29 +19,18 @@ import operator
 import random
 import re
 import threading
-import unicodedata
 from collections.abc import Callable
 from fractions import Fraction
 from functools import lru_cache
 from typing import Any, NamedTuple
+from unicodedata import normalize
 
 import mpmath
 
 __all__ = ["equivalent", "final_answer", "is_right", "last_boxed"]
 
-_MAX_CHARS = 1000  # of an answer
-_MAX_BOXES = 100  # read from the end of a text, since each may be scanned to that end
-_MAX_BITS = 40_000  # of one number
-_MAX_WORK = 3_000_000  # in bits, over all of an answer's numbers
-# The size of a variable at each point: every small remainder, and a few large values.
-_SIZES = [*range(1, 21), 97, 360, 1001, 2024]
-_MP = mpmath.MPContext()  # our own precision
-_MP.dps = 300
-_LOCK = threading.Lock()  # mpmath's caches are not thread-safe
-_NOISE = _MP.mpf("1e-250")  # inexact numbers stay within 1e±100, so no term can hide below this
-
-# A box's opening brace, or the whole of $\boxed 5$, which TeX also allows.
-_BOX = re.compile(r"\\(?:boxed|fbox)(?:\s*\{|\s+(?P<bare>-?[\d.]*\w)(?=\s*(?:\$|$)))")
+# A box's opening. TeX also allows $\boxed 5$, with no braces.
+_BOX = re.compile(r"\\(?:boxed|fbox)\s*(?:\{|(?=-?\.?\d|-?\\[a-z]|-?\b[A-Za-z]\b))")
 _DECORATION = re.compile(  # what may stand between the boxes of a list, beside the joining word
     r"\\(?:text[a-z]*|mbox|mathrm|q?quad|displaystyle)|\\[ ,;:!()\[\]]|[\s$~*{}]"  # markup
     r"|\\?\b[a-zA-Z]+(?:_\{?\w+\}?|\(\w+\))?\s*="  # a name: x = or x_1 = or f(2) =
@@ -51,23 +39,16 @@ _JOINER = re.compile(r"(?:[,;，]|and/or|and|or)+", re.IGNORECASE)
 
 
 def last_boxed(text: str) -> str | None:
-    r"""The contents of the last \boxed{}.
-
-    None if there is none, or if it never closes: an earlier box was withdrawn.
-    """
+    r"""What the last \boxed{} holds. None if there is none, or if it never closes."""
     boxes = list(_BOX.finditer(text))
     return _contents(boxes[-1])[0] if boxes else None
 
 
 def final_answer(text: str) -> str | None:
-    r"""The last box, or the list that it ends: \boxed{2} or \boxed{9} is "2, 9", and not 9.
-
-    None if there is no box, or if the last one never closes.
-    """
+    r"""Like `last_boxed`, but a hedge is kept: \boxed{2} or \boxed{9} is "2, 9", and not 9."""
     items: list[str] = []
     end = 0  # of the last box that closed
-    boxes = list(_BOX.finditer(text))
-    for box in boxes[-_MAX_BOXES:]:
+    for box in list(_BOX.finditer(text))[-100:]:  # a limit, since each may be scanned to the end
         if box.start() < end:  # a box inside that box
             continue
         gap = _DECORATION.sub("", text[end : box.start()])
@@ -87,9 +68,10 @@ def final_answer(text: str) -> str | None:
 
 def _contents(box: re.Match[str]) -> tuple[str | None, int]:
     """What a box holds (None if it never closes), and where in the text it ends."""
-    if box["bare"]:
-        return box["bare"], box.end()
     rest = box.string[box.end() :]
+    if not box[0].endswith("{"):
+        bare = re.split(r"[\s$]|\\[)\]]", rest, maxsplit=1)[0].rstrip(".,")
+        return bare, box.end() + len(bare)
     depth = 1
     for brace in re.finditer(r"\\.|[{}]", rest):  # an escaped brace is matched, but not counted
         depth += {"{": 1, "}": -1}.get(brace[0], 0)
@@ -112,59 +94,48 @@ def is_right(answer: str, gold: str) -> bool:
 
 
 def _matches(answer: str, gold: str, worked_out: bool) -> bool:
-    if max(len(answer), len(gold)) > _MAX_CHARS:
+    if max(len(answer), len(gold)) > 1000:
         return answer.strip() == gold.strip() != ""
-    if _INTEGER.fullmatch(answer) and _INTEGER.fullmatch(gold):
+    if all(re.fullmatch(r" *[-+]?[0-9]+ *", text) for text in (answer, gold)):
         return int(answer) == int(gold)
     ours, our_units, our_choice = _tokenize(answer)
     theirs, their_units, their_choice = _tokenize(gold)
     if not ours or not theirs:
         return False
-    if our_choice and their_choice:
-        if our_choice != their_choice:
+    # A unit or a choice's letter may be left out, but not changed.
+    for our_label, their_label in (our_units, their_units), (our_choice, their_choice):
+        if our_label and their_label and our_label != their_label:
             return False
-        if [our_choice] in (ours, theirs):  # one of the two gives only the letter
-            return True
-    if our_units and their_units:
-        if our_units != their_units:
-            return False
-        if len(our_units) > 1:  # in 3 cm, 4 m each number must stay with its unit
-            ours, theirs = ["(", *ours, ")"], ["(", *theirs, ")"]
-    if ours == theirs:
+    if our_choice == their_choice and [our_choice] in (ours, theirs):  # one gives only the letter
         return True
-    if answer.replace(", ", ",") == gold.replace(", ", ","):  # 45,135 may be the list 45, 135
+    if len(our_units) > 1 and their_units:  # in 3 cm, 4 m each number must stay with its unit
+        ours, theirs = ["(", *ours, ")"], ["(", *theirs, ")"]
+    if ours == theirs or answer.replace(", ", ",") == gold.replace(", ", ","):  # 45,135 or 45, 135
         return True
     # Against a bare number, 25% may mean 0.25 or 25 (and 30° π/6 or 30). Against 0.25% it may not.
-    scales = [True]
-    if _is_marked(ours) != _is_marked(theirs):
-        unmarked_units = their_units if _is_marked(ours) else our_units
-        if not unmarked_units or our_units == their_units:
-            scales.append(False)
-    has_bars = "|" in ours + theirs
+    we_mark, they_mark = ("%" in tokens or "°" in tokens for tokens in (ours, theirs))
+    unmarked_units = their_units if we_mark else our_units
+    is_bare = we_mark != they_mark and (not unmarked_units or our_units == their_units)
+    scales = [True, False] if is_bare else [True]
     with _LOCK:
-        for scale in scales:
-            our_parser = _Parser(ours, scale, has_bars)
-            their_parser = _Parser(theirs, scale, has_bars)
-            if _agree(our_parser, their_parser, worked_out):
-                return True
-    return False
+        return any(_agree(ours, theirs, scale, worked_out) for scale in scales)
 
 
-def _is_marked(tokens: list[str]) -> bool:
-    return "%" in tokens or "°" in tokens
+# ---- Step 1: one spelling for each symbol ----
 
-
-# Step 1: one spelling for each symbol.
-
-_INTEGER = re.compile(r" *[-+]?[0-9]+ *")
 _SYMBOLS = {"−": "-", "–": "-", "×": "*", "·": "*", "÷": "/", "，": ",", "²": "^2 ", "³": "^3 "}
 _SYMBOLS |= {"π": r"\pi ", "∞": r"\infty ", "√": r"\sqrt "}
 _SYMBOLS |= {r"\times": "*", r"\cdot": "*", r"\div": "/", r"\pm": "±", r"\%": "%"}
 _SYMBOLS |= {r"\cup": "∪", r"\in": "∈", r"\emptyset": "∅", r"\varnothing": "∅"}
 _SYMBOLS |= {r"\mid": "|", r"\vert": "|", r"\lvert": "|", r"\rvert": "|"}
 _SYMBOLS |= {r"\langle": "(", r"\rangle": ")", r"\lt": "<", r"\gt": ">", r"\approx": "≈"}
-_SYMBOLS |= {r"\ne": "≠", r"\neq": "≠"}
+_SYMBOLS |= {r"\ne": "≠", r"\neq": "≠", r"\le": "≤", r"\leq": "≤", r"\leqslant": "≤"}
+_SYMBOLS |= {r"\ge": "≥", r"\geq": "≥", r"\geqslant": "≥", "<=": "≤", ">=": "≥", "**": "^"}
+_SYMBOLS |= {r"\dfrac": r"\frac", r"\tfrac": r"\frac", r"\cfrac": r"\frac"}
+_SYMBOLS |= {r"\dbinom": r"\binom", r"\tbinom": r"\binom", r"\degree": "°"}
 
+# Thousands that cannot be a list: 1,\!000 and 1{,}000 and 1\,000 and 1 000.
+_GROUPED = r"(?<![\d._^])\d{1,3}((,\\! ?|\{,\}|\\,|\\? )\d{3})+(?![\d/])"
 _YEAR, _DAY = r"\d{4}", r"(?:[0-2]?\d|3[01])"  # a month looks like a day
 _DATE = (
     r"(?<![\w.^*/+-])"  # standing alone,
@@ -173,52 +144,28 @@ _DATE = (
     r"|(?=[-\d ]*\b0\d)\d+(?: ?- ?\d+){1,2})"  # or padded as no sum is: 03-05-21 or 2021-03
     r"(?![\w^*/+-]|\.\d)"
 )
-
-
-def _digits(match: re.Match[str]) -> str:
-    return re.sub(r"\D", "", match[0])
-
-
-def _date(match: re.Match[str]) -> str:
-    """Three fields joined by colons are compared one by one, with no arithmetic between them."""
-    fields = re.findall(r"\d+", match[0]) + ["0"]
-    return ":".join(fields[:3])
-
-
-def _vulgar_fraction(match: re.Match[str]) -> str:
-    top, bottom = unicodedata.normalize("NFKC", match[0]).split("⁄")
-    return rf"\frac{{{top}}}{{{bottom}}}"
-
-
 _RESPELL: list[tuple[str, Any]] = [  # applied in order
     # A matrix's row break, before its backslashes pass for something else.
     (r"\\\\(\[\w+\])?", " ¶ "),
-    # Thousands that cannot be a list: 1,\!000 and 1{,}000 and 1\,000 and 1 000.
-    (r"(?<![\d._^])\d{1,3}((,\\! ?|\{,\}|\\,|\\? )\d{3})+(?![\d/])", _digits),
+    (_GROUPED, lambda match: re.sub(r"\D", "", match[0])),
     # Sizes, spaces, maths delimiters and currency signs say nothing about the value.
-    (
-        r"\\(left|right|[bB]igg?[lr]?|displaystyle|q?quad|boxed)(?![a-zA-Z])"
-        r"|\\[ ,;:!()\[\]]|\\?\$|[~£€]",
-        " ",
-    ),
-    (r"\\[dtc](frac|binom)", r"\\\1"),  # \dfrac is \frac
+    (r"\\(left|right|[bB]igg?[lr]?|displaystyle|q?quad|boxed)(?![a-zA-Z])", " "),
+    (r"\\[ ,;:!()\[\]]|\\?\$|[~£€]", " "),
     (r"\\(?:mathbf|boldsymbol|operatorname) ?\{([^{}]*)\}", r" \1 "),  # fonts
     (r"\\(?:text[a-z]*|mbox|mathrm) ?\{([^{}]*)\}", r" ~\1 "),  # ~ marks where prose begins
     # A matrix is \begin ... \end, and so is an array in brackets.
     (r"\\(begin|end)\{[pb]matrix\}", r" \\\1 "),
     (r"[(\[] *\\begin\{array\}\{\w+\}(.*?)\\end\{array\} *[)\]]", r" \\begin \1 \\end "),
     (r"\s+|¶ *(?=\\end)", " "),  # single spaces, and no break after the last row
-    (r"\^ ?(\\circ|\{ ?\\circ ?\})|\\degree|[ ~]*\bdegrees?\b", "°"),
+    (r"\^ ?(\\circ|\{ ?\\circ ?\})|[ ~]*\bdegrees?\b", "°"),
     (r"°(?= [a-zA-Z]{3})", "° ~"),  # degrees Celsius
     (r"°[ ~]*C\b", "° ~celsius"),
     (r"°[ ~]*F\b", "° ~fahrenheit"),
     (r"[ ~]*\bper ?cent\b", "%"),
-    (r"\\leq?(slant)?(?![a-z])|<=", "≤"),
-    (r"\\geq?(slant)?(?![a-z])|>=", "≥"),
     (r"\\not ?=", "≠"),
-    (r"\*\*", "^"),
-    (_DATE, _date),
-    (r"[¼-¾⅐-⅞]", _vulgar_fraction),
+    # A date becomes three fields, which are compared one by one with no arithmetic between them.
+    (_DATE, lambda match: ":".join([*re.findall(r"\d+", match[0]), "0"][:3])),
+    (r"[¼-¾⅐-⅞]", lambda match: r"\frac{" + normalize("NFKC", match[0]).replace("⁄", "}{") + "}"),
     (r"\\?\b(sin|cos|tan|csc|sec|cot) ?\^ ?(\{ ?- ?1 ?\}|\(-1\)|-1)", r"\\arc\1 "),  # tan^{-1}
     (r"(?<=\d)(\^ ?\{[ ~]*(st|nd|rd|th) *\}|(st|nd|rd|th)\b)", ""),  # 12th
     (r"(?i)(: ?\d\d)[ ~]*([ap])\.? ?m\b", r"\1 ~\2m"),  # a.m. and p.m. act as units
@@ -278,19 +225,18 @@ _TOKEN = re.compile(_NUMBER.pattern + r"|\\?[a-zA-Z]+|\\\S|\S")
 _THOUSANDS = re.compile(r"[^,(\[]*(?<![\d.,])[1-9]\d{0,2}(,\d{3})+(?!\d)[^,]*")
 
 
-def _respell(text: str) -> str:
+def _tokenize(text: str) -> tuple[list[str], list[set[str]], str]:
+    """An answer's tokens, its units and its choice letter."""
+    currency = [{"dollar"}] if r"\$" in text else []
     text = " ".join(text.split())
-    # Take a command or a character at a time, so that \in is not found in \infty.
-    text = re.sub(r"\\[a-zA-Z]+|\\.|.", lambda match: _SYMBOLS.get(match[0], match[0]), text)
+    # Take a whole command at a time, so that \in is not found in \infty.
+    text = re.sub(r"\\[a-zA-Z]+|\\.|[<>]=|\*\*|.", lambda m: _SYMBOLS.get(m[0], m[0]), text)
     for pattern, replacement in _RESPELL:
         text = re.sub(pattern, replacement, text)
-    return text
-
-
-def _tokenize(text: str) -> tuple[list[str], list[set[str]], str]:
-    """An answer's tokens, units and choice letter. The last two may be left out, not changed."""
-    currency = [{"dollar"}] if r"\$" in text else []
-    choice, text = _split_choice(_respell(text))
+    choice = ""
+    if match := _CHOICE.match(text):  # (B) 12 is the letter B and the value 12
+        choice = "".join(match.groups("")).upper()
+        text = text[match.end() :].strip() or choice
     units, text = _split_units(text)
     text = _without_thousands(text.replace("~", " "))
     # Between inequalities "and" is an intersection, which a list is not.
@@ -302,18 +248,7 @@ def _tokenize(text: str) -> tuple[list[str], list[set[str]], str]:
 
 
 def _without_thousands(text: str) -> str:
-    if _THOUSANDS.fullmatch(text) and r"\{" not in text:
-        return text.replace(",", "")
-    return text
-
-
-def _split_choice(text: str) -> tuple[str, str]:
-    """(B) 12 is the letter B and the value 12. A lone letter is its own value."""
-    match = _CHOICE.match(text)
-    if not match:
-        return "", text
-    letter = "".join(match.groups("")).upper()
-    return letter, text[match.end() :].strip() or letter
+    return text.replace(",", "") if _THOUSANDS.fullmatch(text) and r"\{" not in text else text
 
 
 def _split_units(text: str) -> tuple[list[set[str]], str]:
@@ -329,37 +264,38 @@ def _split_units(text: str) -> tuple[list[set[str]], str]:
         return " "
 
     text = _UNIT.sub(remove, text)
-    if all(unit == units[0] for unit in units):
-        return units[:1], text
-    return units, text
+    are_alike = all(unit == units[0] for unit in units)
+    return units[:1] if are_alike else units, text
 
 
 def _item_tokens(item: str) -> list[str]:
-    is_phrase = re.fullmatch(r"[a-zA-Z ]+", item) and re.search(r"[a-z]{4}", item)
-    if is_phrase:
+    if re.fullmatch(r"[a-zA-Z ]+", item) and re.search(r"[a-z]{4}", item):  # a phrase
         item = item.lower()
     tokens = []
     for token in _TOKEN.findall(item):
+        # ab and xy are products, but "no" must not equal "on".
+        is_long_or_alone = len(token) > 3 or token == item.strip(" {}\\")
+        is_word = is_long_or_alone and len(token) > 1 and re.search("[eiou]|.a|^[A-Z]", token)
         if "\\" + token in (*_FUNCTIONS, r"\sqrt", r"\pi"):
             tokens.append("\\" + token)
-        elif not token.isalpha() or len(token) == 1:
-            tokens.append(token)
-        elif _is_word(token, item):
-            tokens.append(token.lower())
+        elif token.isalpha():
+            tokens += [token.lower()] if is_word else list(token)
         else:
-            tokens.extend(token)  # a product, letter by letter
+            tokens.append(token)
     return tokens
 
 
-def _is_word(letters: str, item: str) -> bool:
-    """ab and xy are products, but "no" must not equal "on"."""
-    stands_alone = letters == item.strip(" {}\\")
-    has_vowel_or_capital = re.search("[eiou]|.a|^[A-Z]", letters)
-    return bool(has_vowel_or_capital) and (len(letters) > 3 or stands_alone)
+# ---- Step 2: tokens to a value: a Fraction, an mpmath number, a word or a group of values ----
 
-
-# Step 2: tokens to a value, which is a Fraction, an mpmath number, a word or a group of values.
-
+_MAX_BITS = 40_000  # of one number
+_MAX_WORK = 3_000_000  # in bits, over all of an answer's numbers
+# The size of a variable at each point: every small remainder, and a few large values.
+_SIZES = [*range(1, 21), 97, 360, 1001, 2024]
+_MP = mpmath.MPContext()  # our own precision
+_MP.dps = 300
+_LOCK = threading.Lock()  # mpmath's caches are not thread-safe
+_NOISE = _MP.mpf("1e-250")  # inexact numbers stay within 1e±100, so no term can hide below this
+_OPERATORS = {"+": operator.add, "-": operator.sub, "*": operator.mul, "/": operator.truediv}
 _UNREADABLE = (ArithmeticError, ValueError, TypeError, LookupError, AttributeError, RecursionError)
 
 
@@ -375,9 +311,7 @@ def _inexact(value: Any) -> Any:
         if value.denominator > 10**200:
             raise OverflowError("so long a decimal could pass for an irrational number")
         value = _MP.mpf(value.numerator) / value.denominator
-    else:
-        value = +value  # raises for words and groups
-    if value and not 1e-100 < abs(value) < 1e100:
+    if abs(value) and not 1e-100 < abs(value) < 1e100:  # abs() raises for words and groups
         raise OverflowError("too large or small to compare safely")
     return value
 
@@ -389,9 +323,6 @@ def _close(a: Any, b: Any) -> bool:
     return bool(abs(a - b) <= _NOISE * abs(a))
 
 
-_OPERATORS = {"+": operator.add, "-": operator.sub, "*": operator.mul, "/": operator.truediv}
-
-
 def _arithmetic(sign: str, a: Any, b: Any) -> Any:
     if not (isinstance(a, Fraction) and isinstance(b, Fraction)):
         a, b = _inexact(a), _inexact(b)  # also raises for words and groups
@@ -401,9 +332,8 @@ def _arithmetic(sign: str, a: Any, b: Any) -> Any:
 
 
 def _bits(value: Any) -> int:
-    if isinstance(value, Fraction):
-        return value.numerator.bit_length() + value.denominator.bit_length()
-    return 2000
+    is_exact = isinstance(value, Fraction)
+    return value.numerator.bit_length() + value.denominator.bit_length() if is_exact else 2000
 
 
 def _power(base: Any, exponent: Any) -> Any:
@@ -447,11 +377,9 @@ def _variable(name: str, point: int, has_bars: bool) -> Fraction:
     return sign * size * Fraction(rng.randrange(1, 2**20, 2), 2**20)
 
 
-_FUNCTIONS = {r"\sin": _MP.sin, r"\cos": _MP.cos, r"\tan": _MP.tan}
-_FUNCTIONS |= {r"\csc": _MP.csc, r"\sec": _MP.sec, r"\cot": _MP.cot}
-_FUNCTIONS |= {r"\arcsin": _MP.asin, r"\arccos": _MP.acos, r"\arctan": _MP.atan}
-_FUNCTIONS |= {r"\arccsc": _MP.acsc, r"\arcsec": _MP.asec, r"\arccot": _MP.acot}
-_FUNCTIONS |= {r"\exp": _MP.exp, r"\ln": _MP.ln, r"\log": _MP.ln}
+_TRIGONOMETRY = ["sin", "cos", "tan", "csc", "sec", "cot"]
+_FUNCTIONS = {rf"\{name}": getattr(_MP, name) for name in [*_TRIGONOMETRY, "exp", "ln", "log"]}
+_FUNCTIONS |= {rf"\arc{name}": getattr(_MP, "a" + name) for name in _TRIGONOMETRY}
 _CONSTANTS = {r"\pi": +_MP.pi, "e": +_MP.e, "i": _MP.j}
 _CONSTANTS |= {r"\infty": "∞", r"\minusinfty": "-∞", "∅": _Group("set", [])}
 _FENCES = {  # an opener's closer, and what the pair does
@@ -479,21 +407,20 @@ _FACTOR_START = re.compile(r"[\w.({].*|\\(?!rfloor|rceil|end)[a-zA-Z]+")
 class _Parser:
     """Recursive descent that computes as it reads: a method for each precedence, loosest first."""
 
-    def __init__(self, tokens: list[str], scale: bool, has_bars: bool) -> None:
+    def __init__(self, tokens: list[str], scale: bool, has_bars: bool, in_radians: bool) -> None:
         self.source = tokens
         self.work = 0
         self.scale = scale  # whether % and ° multiply, or are mere marks
         self.has_bars = has_bars  # whether either answer takes an absolute value
-        self.signs = ["+"]  # what the next ± stands for
-        self.seen: list[Fraction] = []  # the values of the variables met so far
+        self.in_radians = in_radians  # whether π/6 counts as a plain number
 
     def value_at(self, point: int) -> Any:
         """The answer's value at a point, or None if it is unreadable or undefined there."""
         self.tokens = list(self.source)
         self.point = point
-        self.seen = []
+        self.seen: list[Fraction] = []  # the values of the variables met so far
         self.in_function = 0
-        self.spelt: dict[int, tuple[Any, list[str]]] = {}  # by id: a value, and how it was written
+        self.plain: dict[int, tuple[Any, float]] = {}  # by id, so arithmetic inherits nothing
         try:
             return self.listing("")
         except _UNREADABLE:
@@ -538,7 +465,7 @@ class _Parser:
         """Lists, sets and unions have no order. An item with a ± is read once for each sign."""
         items: list[Any] = []
         while not items or self.take(",", "∪"):
-            self.signs = ["+"]
+            self.signs = ["+"]  # what the next ± stands for
             before = list(self.tokens)
             items.append(self.relation())
             if not self.signs:
@@ -546,8 +473,9 @@ class _Parser:
                 self.tokens = before
                 items.append(self.relation())
         self.signs = ["+"]
-        if "∪" in self.source:
-            items = _union(items)
+        if "∪" in self.source:  # {1} ∪ {2, 3} is {1, 2, 3}
+            sets = [item.items if _kind(item) == "set" else [item] for item in items]
+            items = sum(sets, [])
         return self.until(closer, items[0] if len(items) == 1 else _Group("set", items))
 
     def relation(self) -> Any:
@@ -564,9 +492,7 @@ class _Parser:
         if set(signs) <= {"="}:  # 1/2 = 0.5 is one value, and x + y = 1 an equation
             if not all(_close(side, sides[-1]) for side in sides[:-1]):
                 return _Group("=", sides)
-            for side in sides[:-1]:
-                self.spellings(sides[-1]).extend(self.spellings(side))
-            return sides[-1]
+            return min(reversed(sides), key=self.left_to_cancel)  # the best-written side
         return self.inequality(sides, signs)
 
     def inequality(self, sides: list[Any], signs: list[str]) -> _Group:
@@ -574,7 +500,8 @@ class _Parser:
         if set(signs) <= {">", "≥"}:
             sides = sides[::-1]
             signs = ["<" if sign == ">" else "≤" for sign in reversed(signs)]
-        unknown = [self.is_variable(side) for side in sides]
+        variables = set(map(id, self.seen))
+        unknown = [id(side) in variables for side in sides]
         if unknown == [True, False]:
             sides, signs = ["-∞", *sides], ["<", *signs]
         elif unknown == [False, True]:
@@ -585,17 +512,17 @@ class _Parser:
         opener = {"<": "(", "≤": "["}[signs[0]]
         closer = {"<": ")", "≤": "]"}[signs[1]]
         interval = _Group(opener + closer, [low, high])
-        return _Group("named" if self.is_variable(middle) else "<", [middle, interval])
-
-    def is_variable(self, value: Any) -> bool:
-        return any(value is variable for variable in self.seen)
+        return _Group("named" if id(middle) in variables else "<", [middle, interval])
 
     def side(self) -> Any:
         """One side of a relation. Of 1/3 ≈ 0.33 the exact form counts, if the two agree."""
         before = list(self.tokens)
         value = self.ratio()
-        used = len(before) - len(self.tokens)
-        self.spellings(value).append(" ".join(before[:used]))
+        spelling = " ".join(before[: len(before) - len(self.tokens)])
+        if self.in_radians:  # read 5π/6 as 5/6, and π/6 as 1/6
+            spelling = re.sub(r"(?<=[\d}]) \\pi(?= [/}]|$)", "", spelling).replace(r"\pi", "1")
+        if factor := _common_factor(spelling):
+            self.plain[id(value)] = value, factor
         if self.take("≈"):
             sign = self.take("-")
             places = len(self.peek().partition(".")[2])
@@ -605,9 +532,9 @@ class _Parser:
                 raise ValueError("a wrong approximation is a second answer")
         return value
 
-    def spellings(self, value: Any) -> list[str]:
-        """How this very value was written. Arithmetic makes new values, which inherit nothing."""
-        return self.spelt.setdefault(id(value), (value, []))[1]
+    def left_to_cancel(self, value: Any) -> float:
+        """1 if this very value was written as 3/4, 2 if as 6/8, and infinity if as 1 - 1/4."""
+        return self.plain.get(id(value), (value, math.inf))[1]
 
     def mark(self) -> Any:
         """What a % or ° that comes next multiplies by. sin 30° is never sin 30."""
@@ -703,13 +630,10 @@ class _Parser:
         raise ValueError(f"cannot read {token!r}")
 
     def matrix(self) -> _Group:
-        rows = self.until(r"\end", self.separated(self.row, "¶"))
-        if all(len(row.items) == 1 for row in rows):  # a column vector is a tuple
-            return _Group("()", [row.items[0] for row in rows])
-        return _Group("matrix", rows)
-
-    def row(self) -> _Group:
-        return _Group("row", self.separated(self.sum, "&"))
+        rows = self.until(r"\end", self.separated(lambda: self.separated(self.sum, "&"), "¶"))
+        if all(len(row) == 1 for row in rows):  # a column vector is a tuple
+            return _Group("()", [row[0] for row in rows])
+        return _Group("matrix", [_Group("row", row) for row in rows])
 
     def number(self, may_be_mixed: bool) -> Fraction:
         digits, _, cycle = self.tokens.pop(0).rstrip("}").partition(r"\overline{")
@@ -760,15 +684,7 @@ class _Parser:
         return _power(result, exponent)
 
 
-def _union(items: list[Any]) -> list[Any]:
-    """{1} ∪ {2, 3} is {1, 2, 3}."""
-    members: list[Any] = []
-    for item in items:
-        members += item.items if _kind(item) == "set" else [item]
-    return members
-
-
-# Step 3: compare values.
+# ---- Step 3: compare values ----
 
 
 def _kind(value: Any) -> str:
@@ -777,22 +693,18 @@ def _kind(value: Any) -> str:
     return "word" if isinstance(value, str) else "number"
 
 
-def _all_are(kind: str, values: list[Any]) -> bool:
-    return all(_kind(value) == kind for value in values)
-
-
 def _same(a: Any, b: Any) -> bool:
     # A named value comes first, or else a set, which halves the cases.
     a, b = sorted([a, b], key=lambda value: (_kind(value) != "named", _kind(value) != "set"))
     kinds = _kind(a), _kind(b)
-    if set(kinds) <= {"named", "="} and _all_are("number", a.items + b.items):
+    if set(kinds) <= {"named", "="} and set(map(_kind, a.items + b.items)) == {"number"}:
         left = _arithmetic("-", *a.items)  # terms may cross the equals sign
         right = _arithmetic("-", *b.items)
         return _close(left, right) or _close(left, -right)
     if kinds[0] == "named" != kinds[1]:  # x = 3 answers the same question as 3
         return _same(a.items[1], b)
-    if kinds == ("set", "()") and _all_are("named", a.items):  # x = 1, y = 2 is (1, 2)
-        names = [item.name for item in a.items]
+    if kinds == ("set", "()") and set(map(_kind, a.items)) == {"named"}:
+        names = [item.name for item in a.items]  # x = 1, y = 2 is (1, 2)
         return names == sorted(set(names)) and _same(_Group("()", a.items), b)
     if set(kinds) == {"time", "number"}:  # against a number, 3:16 is a ratio
         time, number = (a, b) if kinds[0] == "time" else (b, a)
@@ -803,20 +715,14 @@ def _same(a: Any, b: Any) -> bool:
         return a == b
     if len(a.items) != len(b.items):
         return False
-    if a.kind == "set":
-        return _same_in_any_order(a.items, b.items)
-    return all(map(_same, a.items, b.items))
-
-
-def _same_in_any_order(ours: list[Any], theirs: list[Any]) -> bool:
-    unmatched = list(theirs)
-    for item in ours:
-        for index, other in enumerate(unmatched):
-            if _same(item, other):
-                del unmatched[index]
-                break
-        else:
+    if a.kind != "set":
+        return all(map(_same, a.items, b.items))
+    unmatched = list(b.items)
+    for item in a.items:
+        partner = next((at for at, other in enumerate(unmatched) if _same(item, other)), None)
+        if partner is None:
             return False
+        del unmatched[partner]
     return True
 
 
@@ -843,32 +749,29 @@ def _common_factor(spelling: str) -> int | None:
     return math.gcd(*parts[-2:]) if parts else 1
 
 
-def _plain_numbers(parser: _Parser, value: Any, radians: bool = False) -> list[tuple[Any, int]]:
+def _plain_numbers(parser: _Parser, value: Any) -> list[tuple[Any, float]]:
     """The parts of a value that were written as plain numbers, each with its common factor."""
-    found = []
-    for spelling in parser.spellings(value):
-        if radians:  # read 5π/6 as 5/6, and π/6 as 1/6
-            spelling = re.sub(r"(?<=[\d}]) \\pi(?= [/}]|$)", "", spelling).replace(r"\pi", "1")
-        if factor := _common_factor(spelling):
-            found.append((value, factor))
+    found = [parser.plain[id(value)]] if id(value) in parser.plain else []
     if isinstance(value, _Group) and value.kind != "=":  # x + 25 = 76 states no number
         for item in value.items:
-            found += _plain_numbers(parser, item, radians)
+            found += _plain_numbers(parser, item)
     return found
 
 
 def _is_worked_out(ours: _Parser, answer: Any, theirs: _Parser, gold: Any) -> bool:
     """Each plain number in the gold must be plain in the answer: in lowest terms, or the gold's."""
-    stated = _plain_numbers(ours, answer, radians="°" in theirs.source)
-    for number, gold_factor in _plain_numbers(theirs, gold):
-        reduced = [value for value, factor in stated if factor in (1, gold_factor)]
-        if not any(_same(number, value) for value in reduced):
-            return False
-    return True
+    stated = _plain_numbers(ours, answer)
+    return all(
+        any(factor in (1, gold_factor) and _same(number, value) for value, factor in stated)
+        for number, gold_factor in _plain_numbers(theirs, gold)
+    )
 
 
-def _agree(ours: _Parser, theirs: _Parser, worked_out: bool) -> bool:
+def _agree(our_tokens: list[str], their_tokens: list[str], scale: bool, worked_out: bool) -> bool:
     """Formulas must agree wherever both are defined, and that must be at several points."""
+    has_bars = "|" in our_tokens + their_tokens
+    ours = _Parser(our_tokens, scale, has_bars, in_radians="°" in their_tokens)
+    theirs = _Parser(their_tokens, scale, has_bars, in_radians=False)
     agreed = 0
     for point in range(len(_SIZES)):
         answer, gold = ours.value_at(point), theirs.value_at(point)
