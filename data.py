@@ -92,18 +92,11 @@ def load(
 
 def without(problems: Iterable[Problem], held_out: Iterable[Problem]) -> list[Problem]:
     """The problems whose question is not held out, with or without an instruction around it."""
-    problems, held_out = list(problems), list(held_out)
+    problems = list(problems)
     asked, held = set(map(_asked, problems)), set(map(_asked, held_out))
     shared = {outer for outer, _ in _wrapping(asked, held)}
     shared |= {inner for _, inner in _wrapping(held, asked)}
-    held_rows = set(map(_key, held_out))
-
-    def is_held_out(problem: Problem) -> bool:
-        # With no ground truth it is the row that counts: every guessing game asks one question.
-        is_other_row = not problem.answer and _key(problem) not in held_rows
-        return _squeeze(_asked(problem)) in shared and not is_other_row
-
-    kept = [problem for problem in problems if not is_held_out(problem)]
+    kept = [problem for problem in problems if _squeeze(_asked(problem)) not in shared]
     if dropped := len(problems) - len(kept):
         _say(f"dropped {dropped} of {len(problems)} problems that are also held out")
     return kept
@@ -140,10 +133,6 @@ def _wrapping(texts: set[str], questions: set[str]) -> Iterator[tuple[str, str]]
 
 def _squeeze(question: str) -> str:
     return "".join(question.casefold().split())
-
-
-def _key(problem: Problem) -> str:
-    return repr(sorted(problem.row.items()))
 
 
 def _say(notice: str) -> None:
@@ -345,7 +334,8 @@ def _problems(rows: _Rows, maths: bool, needs_answer: bool, notices: _Notices) -
         elif problem.question.lower().rstrip(":") in ("total", "totals", "grand total", "sum"):
             notices["skipped, a spreadsheet's total"].append(where)
         else:
-            key = (problem.messages, _squeeze(problem.question)) if needs_answer else _key(problem)
+            # A judge may tell two rows apart by any column, such as a guessing game's secret.
+            key = (problem.messages, _squeeze(problem.question)) if needs_answer else repr(columns)
             if key in seen:
                 row.doubts.append("repeat an earlier question")
             seen.add(key)
@@ -475,7 +465,8 @@ class _Row:
             if name in _ALTERNATIVES or len(cell) == 1:
                 return items
             if name not in ("finalanswer", "lsolutions"):  # these list the parts of one answer
-                self.doubts.append("have a list joined as one answer. Is it 'golden_answers'?")
+                fix = "If any one item will do, name the column 'golden_answers'"
+                self.doubts.append(f"have a list that is joined as one answer. {fix}")
             return [", ".join(filter(None, items))]
         text = self.text(cell)
         is_number = isinstance(cell, float | Decimal)
@@ -485,6 +476,7 @@ class _Row:
         return list(map(_plain, truths)) if self.maths else truths
 
     def text(self, cell: Any) -> str:
+        """A judge gets a list or an object as JSON, which loses nothing."""
         if not self.needs_answer and isinstance(cell, list | dict):
             return _mended(json.dumps(cell, ensure_ascii=False, default=str))
         return _text(cell)

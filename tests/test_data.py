@@ -511,11 +511,6 @@ def test_without_reads_a_short_question_with_the_turns_before_it():
     assert without([after("What is 1 + 1?", LONG)], [Problem(LONG, "1")]) == []
 
 
-def test_without_tells_problems_with_no_answer_apart_by_their_rows():
-    games = [Problem("Guess my number.", "", row={"secret": secret}) for secret in range(3)]
-    assert [problem.row for problem in without(games, games[1:])] == [{"secret": 0}]
-
-
 @pytest.fixture
 def server(tmp_path, monkeypatch):
     """Stands in for a mirror of the Hub. A test edits the reply through the dict."""
