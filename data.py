@@ -394,17 +394,17 @@ class _Row:
         question = self.choose({name: asked for name, (_, asked, _) in chats.items()})
         if question.startswith(("[{'", '[{"')):
             self.doubts.append("have a question that is a printed list, kept as written")
-        # A row may have its question both as text and in a chat. The chat says more.
-        matching = [chat for chat in chats.values() if chat[1] == question]
-        earlier, _, later = max(matching, key=lambda chat: len(chat[0] + chat[2]))
-        earlier += [turn for turn in later if turn[0] == "system"]
-        for role, content in later[-1:]:  # a finished chat ends on its own answer
+        has_truth = self.pick(_ANY_TRUTH)
+        for _, _, later in chats.values():
+            role, content = later[-1] if later else ("system", "")
             if role == "groundtruth":
                 self.cells.setdefault("groundtruth", content)
+            elif role == "assistant" and not has_truth:  # a finished chat holds its own solution
+                self.cells["response"] = content
             elif role not in ("assistant", "system"):
                 self.doubts.append(_UNREAD_MESSAGES)
-            elif role == "assistant" and not self.pick(_ANY_TRUTH):
-                self.cells["response"] = content
+        # A row may have its question both as text and in a chat. The chat says more.
+        earlier = max((before for before, asked, _ in chats.values() if asked == question), key=len)
         return earlier, question and f"{self.first(_CONTEXT)} {question}".strip()
 
     def messages(self, earlier: _Turns) -> tuple[tuple[str, str], ...]:
@@ -531,8 +531,10 @@ def _around_the_question(cell: Any) -> tuple[_Turns, str, _Turns]:
     turns = _turns(cell) or [("user", cell)]
     last = max((at for at, (role, _) in enumerate(turns) if role == "user"), default=None)
     if last is None:
-        return [], "", []
-    return turns[:last], _text(turns[last][1]), turns[last + 1 :]
+        return [], "", turns
+    later = turns[last + 1 :]
+    late_system = [turn for turn in later if turn[0] == "system"]  # it too belongs in the prompt
+    return turns[:last] + late_system, _text(turns[last][1]), later
 
 
 def _text(cell: Any) -> str:
@@ -541,9 +543,9 @@ def _text(cell: Any) -> str:
         joiner = "\n" if _holds_objects(cell) else ", "
         return joiner.join(filter(None, map(_text, cell)))
     if isinstance(cell, dict):
-        if cell.get("text") is None and "role" not in cell:
+        if cell.get("text") is None and not cell.keys() & {"role", "ground_truth"}:
             raise ValueError(f"expected text or a number, found {cell!r:.60}")
-        return _text(cell.get("text", cell.get("content")))
+        return _text(cell.get("text") or cell.get("content") or cell.get("ground_truth"))
     if isinstance(cell, bytes):
         cell = cell.decode(errors="replace")
     text = _mended(str(getattr(cell, "written", cell))).strip()

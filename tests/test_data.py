@@ -374,6 +374,11 @@ def test_no_message_is_left_out_in_silence(prompt, tmp_path, capsys):
     assert "messages that are not read" in capsys.readouterr().err
 
 
+def test_the_reply_may_be_in_another_column_than_the_question(tmp_path):
+    (problem,) = load(jsonl(tmp_path, {"problem": "Q", "messages": chat("Q Think first.", r"\boxed{7}")}))
+    assert (problem.question, problem.answer) == ("Q", "7")
+
+
 def test_a_question_with_an_image_is_refused(tmp_path):
     with pytest.raises(DataError, match="line 1: expected text.*image"):
         load(jsonl(tmp_path, {"prompt": chat(IMAGE), "answer": "7"}))
