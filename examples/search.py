@@ -20,9 +20,8 @@ from pathlib import Path
 from typing import Any
 
 import data
-import grpo
 import msarl
-from rollout import Leaf, Tags, Task
+from rollout import Leaf, Problem, Tags, Task
 
 CALL = Tags("<search>", "</search>")
 REPLY = Tags("<result>", "</result>")
@@ -81,22 +80,11 @@ def normalised(answer: str) -> list[str]:
     return [word for word in bare.split() if word not in ("a", "an", "the")]
 
 
-def last_answer(text: str) -> str | None:
-    answers = [block.text for block in ANSWER.blocks(text) if block.closed]
-    return answers[-1] if answers else None
-
-
 def word_f1(leaf: Leaf) -> float:
     """The reward. Exact match alone is too rare at first to tell siblings apart."""
     said = Counter(normalised(leaf.answer or ""))
     gold = Counter(normalised(leaf.problem.answer))
     return 2 * (said & gold).total() / max(1, said.total() + gold.total())
-
-
-def word_f1_with_otc(leaf: Leaf) -> float:
-    """A call halves the reward. The `otc` setting would charge exact matches alone, so that a
-    near miss could earn more than a right answer."""
-    return word_f1(leaf) * grpo.otc_factor(leaf.calls, c=1)
 
 
 def search_task(search: Callable[[str, int], str], sentences: int) -> Task:
@@ -107,7 +95,7 @@ def search_task(search: Callable[[str, int], str], sentences: int) -> Task:
         call=CALL,
         reply=REPLY,
         tool=lambda queries: [search(query, sentences) for query in queries],
-        answer=last_answer,
+        answer=ANSWER,
         is_right=lambda answer, gold: normalised(answer) == normalised(gold),
     )
 
@@ -157,10 +145,8 @@ def worked_examples(
     return examples
 
 
-def save(path: Path, rows: list[dict[str, str]]) -> str:
-    path.parent.mkdir(parents=True, exist_ok=True)
-    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
-    return str(path)
+def as_problems(rows: list[dict[str, Any]]) -> list[Problem]:
+    return [Problem(**row) for row in rows]
 
 
 def main(args: argparse.Namespace, **changes: Any) -> None:
@@ -175,17 +161,18 @@ def main(args: argparse.Namespace, **changes: Any) -> None:
     examples = worked_examples(training, lambda query: index.search(query, args.sentences), rng)
     if args.arm != "imitation":
         examples = examples[:WORKED_EXAMPLES]
-    folder = args.out.with_name(args.out.name + "-problems")  # a run folder holds only its run
+    if args.otc:
+        changes |= dict(otc="cosine", otc_c=1.0)  # a call halves the reward
     settings = msarl.preset(
         "smol",
-        train_data=save(folder / "train.jsonl", training),
-        eval_data=save(folder / f"{args.split}.jsonl", held_out),
-        warm_data=save(folder / "worked.jsonl", examples),
+        train_data=as_problems(training),
+        eval_data=as_problems(held_out),
+        warm_data=as_problems(examples),
         seed=args.seed,
         **SETTINGS | {"steps": args.steps} | ARMS[args.arm] | changes,
     )
     task = search_task(index.search, args.sentences)
-    msarl.train(settings, args.out, task=task, reward=word_f1_with_otc if args.otc else word_f1)
+    msarl.train(settings, args.out, task=task, reward=word_f1)
 
 
 def parser() -> argparse.ArgumentParser:

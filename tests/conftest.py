@@ -8,12 +8,17 @@ import torch
 import transformers
 
 import msarl
-from msarl_kit import cli
+from generate import Sample
+from msarl_kit import cli, toy
+from rollout import Agent, Team
+from sandbox import Sandbox
 
 ROOT = Path(__file__).parents[1]
 CLI = [sys.executable, str(ROOT / "msarl.py")]
 DATA = Path(os.environ.get("MSARL_DATA") or ROOT.parent / "shared" / "data")
 torch.set_num_threads(1)
+
+AGENTS = dict(model=str(ROOT / "docs/agents/reasoner"), helper=str(ROOT / "docs/agents/helper"))
 
 # A run of a second or two. Its agents learn nothing useful, so `length_reward` gives them something to chase.
 QUICK = dict(
@@ -78,9 +83,53 @@ def small_model(family="Llama", seed=0, **changes):
     return model
 
 
+def qwen_like():
+    """The toy's tokenizer, with a chat template that shows functions and tool messages."""
+    tokenizer = toy.tokenizer()
+    tokenizer.chat_template = (
+        "{% for tool in tools or [] %}{{ tool | tojson }}{% endfor %}{% for m in messages %}<|go|>{{ m.role }}:"
+        "{% if m.role == 'tool' %}<tool_response>{{ m.content }}</tool_response>{% else %}{{ m.content }}{% endif %}<|end|>;"
+        "{% endfor %}{% if add_generation_prompt %}<|go|>assistant:{% endif %}"
+    )
+    return tokenizer
+
+
 @pytest.fixture(scope="session")
-def warm(tmp_path_factory):
-    """Settings that start from toy agents who mostly know the format, so that their rollouts make real calls."""
-    folder = tmp_path_factory.mktemp("warm")
-    msarl.train(quick(steps=0, warm_steps=120, helper_warm_steps=60, warm_batch=4), folder)
-    return dict(model=str(folder / "reasoner"), helper=str(folder / "helper"), warm_steps=0, helper_warm_steps=0)
+def warm():
+    """Settings that start from toy agents who know the format, so that their rollouts make real calls."""
+    return AGENTS | dict(warm_steps=0, helper_warm_steps=0)
+
+
+@pytest.fixture(scope="session")
+def box():
+    with Sandbox() as sandbox:
+        yield sandbox
+
+
+@pytest.fixture
+def scripted(monkeypatch, box):
+    """A team whose agents are functions from the text so far to new text, written a character at a time."""
+
+    def build(reasoner, helper=None, tokens=(), special=(), tokenizer=None, **limits):
+        tokenizer = tokenizer or toy.tokenizer()
+        tokenizer.add_tokens(list(tokens))
+        tokenizer.add_tokens(list(special), special_tokens=True)
+        agents = [Agent(small_model(max_position_embeddings=4096), tokenizer) for _ in range(2)]
+
+        def generate(model, prompts, *, max_new_tokens, stop_ids, stop, max_length, **_):
+            samples = [Sample() for _ in prompts]
+            for prompt, sample in zip(prompts, samples):
+                pieces = (reasoner if model is agents[0].model else helper)(tokenizer.decode(prompt))
+                script = [token for piece in pieces for token in tokenizer.encode(piece)] + [agents[0].end_id]
+                for token in script[: max(0, min(max_new_tokens, max_length - len(prompt)))]:
+                    sample.ids.append(token)
+                    sample.logprobs.append(-1.0)
+                    if token in stop_ids or stop(sample.ids):
+                        sample.stopped = True
+                        break
+            return samples
+
+        monkeypatch.setattr("rollout.generate", generate)
+        return Team(reasoner=agents[0], helper=agents[1] if helper else None, **{"sandbox": box} | limits)
+
+    return build

@@ -5,7 +5,7 @@ from statistics import fmean
 
 import pytest
 import torch
-from conftest import QUICK, command, flags, refusal, small_model
+from conftest import QUICK, command, flags, refusal
 
 import msarl
 from data import Problem
@@ -32,7 +32,7 @@ from rollout import Leaf, Row
         ("--train-data toy_test", "none is left"),
         ("--context 8", "--context"),
         ("--model ./nowhere/at/all", "nowhere"),
-        ("--model sliding", "sliding-window"),
+        ("--shared --freeze-helper", "--shared"),
         ("--timeout 1e12", "timeout"),
         ("--warm-data toy_shop.jsonl", "toy_shop.jsonl: no such file"),
         ("--task missing.py", "no such file"),
@@ -45,13 +45,29 @@ def test_bad_input_gets_one_line(tmp_path, monkeypatch, capsys, arguments, cause
     monkeypatch.chdir(tmp_path)
     (tmp_path / "file").touch()
     (tmp_path / "raises.py").write_text("x = 0\n1 / x\n")
-    small_model("Qwen2", use_sliding_window=True, max_window_layers=0).config.save_pretrained("sliding")
     assert cause in refusal(capsys, "train", "--preset", "tiny", *arguments.split())
 
 
 def test_out_of_memory_names_the_flags(monkeypatch, capsys):
     monkeypatch.setattr(msarl, "train", lambda *_, **__: torch.empty(2**60, dtype=torch.uint8))
     assert "--cache-tokens" in refusal(capsys, "train", "--preset", "tiny")
+
+
+@pytest.mark.parametrize("error", [ValueError, OSError])
+@pytest.mark.parametrize("part", ["tool", "is_right"])
+def test_a_users_own_exception_keeps_its_traceback(warm, tmp_path, part, error):
+    source = f"from dataclasses import replace\nfrom rollout import MATHS\ndef mine(*_):\n    raise {error.__name__}('bad')\n"
+    (tmp_path / "task.py").write_text(source + f"TASK = replace(MATHS, {part}=mine)")
+    with pytest.raises(error, match="bad") as caught:
+        command("train", "--preset", "tiny", *flags(QUICK | warm), "--task", tmp_path / "task.py", "--out", tmp_path / "run")
+    assert caught.traceback[-1].name == "mine"
+
+
+def test_help_shows_the_usual_flags_first(capsys):
+    with pytest.raises(SystemExit):
+        command("train", "--help")
+    first = capsys.readouterr().out.partition("agents and task")[0]
+    assert all(name in first for name in ("--preset", "--model", "--train-data", "--otc")) and "--pack-tokens" not in first
 
 
 def test_a_preset_adapts_what_is_not_named():
@@ -66,6 +82,8 @@ def test_every_command_works_on_a_run(warm, tmp_path, monkeypatch, capsys):
     command("train", "--preset", "tiny", *flags(QUICK | warm), "--otc")
     assert "before RL" in capsys.readouterr().out
     assert "advantage" in (tmp_path / "runs/tiny/eval/step_2.txt").read_text()
+    assert "advantage" in (tmp_path / "runs/tiny/trees/step_1.txt").read_text()
+    assert msarl.load_run("runs/tiny").solve("What is the sum of 4321 and 1000?").answer == "5321"
 
     command("eval", "runs/tiny", "--data", "toy_test", "toy2_test", "--limit", 6, "--samples", 3, "--out", "scores")
     saved = folders.read_rows(tmp_path / "scores/1_toy_test.jsonl")

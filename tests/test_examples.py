@@ -4,19 +4,31 @@ import ast
 import importlib
 import json
 import math
+import random
+import re
 import runpy
-import subprocess
-import sys
 
 import pytest
 import torch
-from conftest import QUICK, ROOT, command, flags, metrics, quick, refusal
+from conftest import (
+    AGENTS,
+    QUICK,
+    ROOT,
+    command,
+    contents,
+    flags,
+    metrics,
+    quick,
+    qwen_like,
+    refusal,
+    save_problems,
+    small_model,
+)
 
 import msarl
 from data import Problem
-from rollout import Leaf, Row
+from rollout import Call, Leaf, Row, rollout
 
-AGENTS = dict(model=str(ROOT / "docs/agents/reasoner"), helper=str(ROOT / "docs/agents/helper"))
 WARM = AGENTS | dict(warm_steps=0, helper_warm_steps=0, turn_tokens=40, helper_tokens=20)
 MODULES = {path.stem for path in ROOT.glob("*.py")}
 
@@ -25,7 +37,7 @@ def example(name):
     return runpy.run_path(str(ROOT / f"examples/{name}.py"))
 
 
-@pytest.mark.parametrize("path", sorted(ROOT.glob("examples/*.py")), ids=lambda path: path.stem)
+@pytest.mark.parametrize("path", [*sorted(ROOT.glob("examples/*.py")), ROOT / "msarl_kit/places.py"], ids=lambda path: path.stem)
 def test_only_promised_names_are_used(path):
     assert "msarl_kit" not in path.read_text()
     for node in ast.walk(ast.parse(path.read_text())):
@@ -35,42 +47,83 @@ def test_only_promised_names_are_used(path):
             assert node.attr in importlib.import_module(node.value.id).__all__
 
 
-def test_own_reward_uses_its_reward(tmp_path):
-    example("own_reward")["main"](tmp_path, **QUICK | WARM)
-    row = metrics(tmp_path / "run")[1]
-    assert 0 < row["reward"] < row["accuracy"]
+def test_sql_answers_each_query_from_its_own_database_and_changes_none(tmp_path, scripted):
+    sql = example("sql")
+    few, many = (sql["make_problems"](tmp_path / f"{seed}.sqlite", random.Random(seed))[0] for seed in (1, 0))
+    query = "<sql>SELECT COUNT(name) FROM users</sql>"
+    leaves = rollout(scripted(lambda text: "Done." if "<result>" in text else query, task=sql["TASK"]), [few, many])
+    assert [leaf.turns[1].text for leaf in leaves] == ["[(9,)]", "[(17,)]"] and all(leaf.correct for leaf in leaves)
+
+    before = contents(tmp_path)
+    forever = "WITH RECURSIVE n(i) AS (SELECT 1 UNION ALL SELECT i FROM n) SELECT COUNT(*) FROM n"
+    bad = ["DROP TABLE users", f"VACUUM INTO '{tmp_path}/copy'", f"ATTACH '{tmp_path}/new' AS new", "SELECT 1; SELECT 2", forever]
+    results = sql["run_queries"]([Call(text, few) for text in bad])
+    assert {result.status for result in results} == {"error"} and results[-1].output == "interrupted"
+    assert contents(tmp_path) == before
+    assert not any(sql["TASK"].judge([Leaf(problem=few, reasoner=Row(), answer=text) for text in ("SELECT 17", "", None, "x")]))
 
 
-def test_own_task_trains_and_every_command_honours_it(tmp_path, monkeypatch, capsys):
+def test_sql_trains_and_every_command_honours_its_task(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setenv("PYTHONPATH", str(ROOT))
-    task = ["--task", ROOT / "examples/own_task.py"]
-    subprocess.run([sys.executable, task[1], "."], check=True, timeout=300)
-    files = dict(train_data="train.csv", warm_data="train.csv", eval_data="test.csv", eval_size=20)
-    command("train", "--preset", "tiny", *task, *flags(QUICK | files | dict(warm_steps=100, helper_warm_steps=60)), "--otc")
-    run = tmp_path / "runs/tiny"
-    assert metrics(run)[-1]["accuracy"] > 0.5 and metrics(run)[-1]["tool_calls"] == 1
-    assert set(torch.load(run / "checkpoint.pt")["fewest_calls"].values()) == {1}
-    record = (run / "run.json").read_text()
-    assert json.loads(record)["task"]["helper_prompt"] == "Name the animal." and "own_task.py" not in record
+    task = ["--task", ROOT / "examples/sql.py"]
+    toy = dict(model="toy", bf16=False, turn_tokens=60, warm_steps=90, warm_lr=6e-3, lr=1e-4, eval_size=6, otc="group")
+    example("sql")["main"](tmp_path, **QUICK | toy)
+    last = metrics(tmp_path / "run")[-1]
+    assert last["accuracy"] > 0.5 and last["tool_calls"] == 1
+    assert "sql.py" not in (tmp_path / "run/run.json").read_text()
 
-    command("solve", "123?", *task)
-    assert f"tool | {example('own_task')['look_up']('123')}" in capsys.readouterr().out
-    command("eval", run, *task, "--limit", 20, "--out", "scores")
-    assert json.loads((tmp_path / "scores/summary.json").read_text())["results"]["test.csv"]["pass@1"] > 0.5
-    (tmp_path / "levels.csv").write_text("question,answer,level\n123?,cat,1\n")
-    command("pilot", run, *task, "--data", "levels.csv", "--out", "pilot")
-    calls = [json.loads((tmp_path / f"pilot/{name}.jsonl").read_text().splitlines()[0])["calls"] for name in ("r_only", "r_code")]
-    assert calls == [0, 1]
-
-    for arguments in (["eval", run], ["solve", "123?"], ["train", "--out", run]):
+    command("eval", "run", *task, "--out", "scores")
+    scored = json.loads((tmp_path / "scores/summary.json").read_text())["results"]["held_out"]
+    assert scored["pass@1"] == scored["score"] == last["accuracy"]
+    command("solve", "How many users are there?", "--run", "run", *task, "--row", '{"database": "0.sqlite"}')
+    assert "tool | [(17,)]" in capsys.readouterr().out
+    team = msarl.load_run("run", example("sql")["TASK"])
+    assert team.solve("How many users are there?", {"database": "0.sqlite"}).answer == "SELECT COUNT(*) FROM users"
+    for arguments in (["eval", "run"], ["solve", "q", "--run", "run"], ["train", "--out", "run"]):
         assert "--task" in refusal(capsys, *arguments)
-    source = task[1].read_text()
-    (tmp_path / "moved.py").write_text("# A comment changes nothing.\n" + source)
-    command("train", "--out", run, "--task", "moved.py", "--steps", 3)
-    for old, new in (("'owl'", "'emu'"), ("Name the animal.", "Name it."), (" == gold", " != gold")):
-        (tmp_path / "other.py").write_text(source.replace(old, new))
-        assert "another task" in refusal(capsys, "train", "--out", run, "--task", "other.py")
+    assert "from Python" in refusal(capsys, "train", "--out", "run", *task)
+
+
+def test_unit_tests_pay_for_right_values_and_for_nothing_else(scripted):
+    scores = {
+        "def add(a, b):\n    print('working', end='')\n    return a + b": 1,
+        "def add(a, b):\n    return 3": 0.5,
+        "exit()": 0,
+        "print('passed')\nraise SystemExit": 0,
+        "class Any:\n    def __eq__(self, other):\n        return True\ndef add(a, b):\n    return Any()": 0,
+    }
+    programs, row = list(scores), {"test_list": ["assert add(1, 2) == 3", "assert add([1], [2]) == [1, 2]"]}
+    team = scripted(lambda text: "Done." if "```output" in text else f"```python\n{programs[int(text[0])]}\n```")
+    team.task = example("unit_tests")["TASK"]
+    problems = [Problem(str(i), "", row=row) for i in range(len(programs))]
+    for player in (team, team.without_tool()):
+        assert [leaf.score for leaf in rollout(player, problems)] == list(scores.values())
+
+
+def test_unit_tests_train_from_a_file_with_no_answer_column(tmp_path, warm):
+    def save(name, numbers):  # the toy Reasoner's program sets a and b
+        rows = [{"question": f"What is the sum of {a} and 1587?", "test_list": [f"assert a == {a}", "assert b == 0"]} for a in numbers]
+        return save_problems(tmp_path / name, rows)
+
+    files = dict(train_data=save("train.jsonl", range(4321, 4330)), eval_data=save("test.jsonl", [5432, 6543]))
+    command("train", "--preset", "tiny", "--task", ROOT / "examples/unit_tests.py", *flags(QUICK | warm | files), "--out", tmp_path / "run")
+    last = metrics(tmp_path / "run")[-1]
+    assert (last["accuracy"], last["reward"]) == (0, 0.5)
+
+
+def test_functions_solves_a_problem_in_two_calls_and_trains(tmp_path, scripted, monkeypatch):
+    functions = example("functions")
+    calls = ['{"name": "price_of", "arguments": {"item": "fig"}}', '{"name": "multiply", "arguments": {"a": 12, "b": 9}}']
+    turns = [f"<tool_call>\n{call}\n</tool_call>" for call in calls] + ["They cost 108."]
+    team = scripted(lambda text: turns[text.count("<tool_response>")], tokenizer=qwen_like(), task=functions["TASK"], max_calls=3)
+    (leaf,) = rollout(team, [Problem("12 figs?", "108")])
+    assert leaf.correct and [text for who, text in leaf.turns if who == "tool"] == ["9", "108"]
+
+    monkeypatch.undo()  # the real sampler
+    qwen_like().save_pretrained(tmp_path / "model")
+    small_model(vocab_size=160, max_position_embeddings=1024).save_pretrained(tmp_path / "model")
+    functions["main"](tmp_path / "run", model=str(tmp_path / "model"), **QUICK | dict(warm_steps=0, steps=1))
+    assert [row["split"] for row in metrics(tmp_path / "run")] == ["eval", "train", "eval"]
 
 
 def test_own_loop_makes_its_three_changes(capsys):
@@ -115,9 +168,7 @@ def test_bm25_and_f1_match_worked_values():
     assert index.search("Do owls hunt?", 2) == "Owls hunt.\nCats hunt." and index.search("emu", 2) == ""
     assert index.weights["owls"][0] == pytest.approx(math.log(1 + 2.5 / 1.5))
     leaf = Leaf(problem=Problem("q", "The Denver Broncos"), reasoner=Row(), answer="broncos!")
-    assert search["word_f1"](leaf) == search["word_f1_with_otc"](leaf) == pytest.approx(2 / 3)
-    leaf.calls = 1
-    assert search["word_f1_with_otc"](leaf) == pytest.approx(1 / 3)  # cos(pi / 3) of it
+    assert search["word_f1"](leaf) == pytest.approx(2 / 3)
 
 
 @pytest.mark.parametrize("arguments", ["--arm one", "--passages --otc"])
@@ -132,5 +183,6 @@ def test_search_runs_on_articles_that_it_keeps_apart(tmp_path, monkeypatch, argu
     args = search["parser"]().parse_args([*arguments.split(), "--out", str(tmp_path / "run")])
     search["main"](args, model="toy", **QUICK)
     assert [row["split"] for row in metrics(tmp_path / "run")] == ["eval", "train", "train", "eval"]
-    train, test = ((tmp_path / f"run-problems/{name}.jsonl").read_text().splitlines() for name in ("train", "test"))
-    assert not {json.loads(line)["answer"] for line in train} & {json.loads(line)["answer"] for line in test}
+    trained_on = set(re.findall(r"truth \| (P\d+)", "".join(path.read_text() for path in tmp_path.glob("run/trees/*"))))
+    held_out = {json.loads(line)["gold"] for line in (tmp_path / "run/eval/step_0.jsonl").read_text().splitlines()}
+    assert trained_on and held_out and not trained_on & held_out

@@ -12,16 +12,9 @@ from data import Problem
 from msarl_kit import lessons, transcripts
 from msarl_kit.problems import Problems
 from rollout import MATHS
-from sandbox import Sandbox
 
 CALL = "I solve.\n```python\nprint(roots)\n```"
 SOLVED = CALL + "\n```output\n[-3, 2]\n```\nThe positive root is $\\boxed{2}$."
-
-
-@pytest.fixture(scope="module")
-def box():
-    with Sandbox() as sandbox:
-        yield sandbox
 
 
 def marked(agent, row):

@@ -61,7 +61,9 @@ def test_no_import_goes_up_or_round():
         graph[name] = {part for module, item in imports_of(path) for part in (module, f"{module}.{item}")} & set(names)
     list(TopologicalSorter(graph).static_order())  # raises on a circle
     assert not any(graph[name] for name in ("generate", "grpo", "sandbox", "grade", "data"))
-    assert graph["rollout"] <= {"generate", "grpo", "sandbox", "grade", "data"}
+    below_rollout = {"generate", "grpo", "sandbox", "grade", "data", "msarl_kit.syntax", "msarl_kit.task"}
+    assert all(graph[name] <= below_rollout for name in ("rollout", *below_rollout))
+    assert not any("plain" in used for used in graph.values())
     assert not any("msarl" in used for used in graph.values())
 
 
@@ -74,5 +76,4 @@ def test_an_underscored_name_stays_in_its_file(path):
             defined.add(getattr(node, "id", None) or getattr(node, "attr", None))
     used = {node.attr for node in nodes if isinstance(node, ast.Attribute)} | {item for _, item in imports_of(path)}
     libraries = {"_exit", "_replace", "_base_dummy_index"}
-    libraries |= {"_is_mkldnn_bf16_supported", "_reorder_linear_weight", "_linear_pointwise"}  # torch.ops.mkldnn
     assert {name for name in used if name.startswith("_") and not name.endswith("__")} <= defined | libraries

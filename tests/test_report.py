@@ -8,6 +8,7 @@ from conftest import QUICK, command, flags, quick, refusal, save_problems
 
 import msarl
 from data import Problem
+from msarl_kit import alarms
 from rollout import Leaf, Row, Turn
 
 
@@ -56,3 +57,35 @@ def test_odd_held_out_problems_get_a_notice_and_stay_text(tmp_path, capsys):
     trees = (tmp_path / "run/eval/step_0.txt").read_text()
     assert "1 of 2 held-out problems are too long" in err
     assert "\x1b[2J" not in out + err + trees and "a\\x1b[2Jb" in out and "a\\x1b[2Jb" in trees
+
+
+@pytest.mark.parametrize(
+    "later, warning",
+    [
+        (dict(tool_calls=0.1), "stopped calling"),
+        (dict(tool_calls=0.1, accuracy=0.95), None),
+        (dict(helper_entropy=0.01), "Helper's entropy has collapsed"),
+        (dict(reasoner_entropy=0.01, accuracy=0.95), None),
+        (dict(helper_sampler_gap_max=3.0), "differ by 3.0"),
+        (dict(reasoner_sampler_gap_max=0.5), None),
+    ],
+)
+def test_each_alarm_sounds_once(capsys, later, warning):
+    log = [dict(step=1, split="train", accuracy=0.3, tool_calls=2, reasoner_entropy=0.5, helper_entropy=0.5, reasoner_equal_groups=0)]
+    for step in range(2, 12):
+        log.append(log[0] | later | dict(step=step))
+        alarms.check(log, msarl.Settings())
+    said = capsys.readouterr().err.splitlines()
+    assert [warning in line for line in said] == [True] * bool(warning)
+
+
+def test_one_bad_token_shows_in_the_largest_gap_and_the_loss_uses_the_samplers_temperature(warm, box):
+    settings = quick(**warm)
+    team = msarl.load_team(settings, box)
+    team.temperature = 0.5  # and not the settings' 1.0
+    rows = [leaf.reasoner.with_advantage(1.0) for leaf in msarl.rollout(team, msarl.load_problems(settings).held_out, m=8)]
+    optimiser = msarl.adam(team.reasoner, 0.0)
+    assert msarl.update(team.reasoner, optimiser, rows, settings)["sampler_gap_max"] < 1e-3
+    rows[0].logprobs = [rows[0].logprobs[0] - 3, *rows[0].logprobs[1:]]
+    health = msarl.update(team.reasoner, optimiser, rows, settings)
+    assert health["sampler_gap"] < 0.01 and health["sampler_gap_max"] == pytest.approx(3, abs=1e-3)

@@ -1,5 +1,7 @@
 """The tree, with scripted agents and the real sandbox."""
 
+import random
+import sys
 from dataclasses import replace
 
 import pytest
@@ -7,50 +9,13 @@ import tokenizers
 import transformers
 from conftest import DATA, small_model
 
-import rollout as module
 from data import Problem
-from generate import Sample
 from msarl_kit import toy
-from rollout import MATHS, Agent, Tags, Team, rollout
-from sandbox import Sandbox
+from rollout import MATHS, Agent, Fence, Tags, rollout
 
 
 def program(code):
     return f"```python\n{code}\n```"
-
-
-@pytest.fixture(scope="module")
-def box():
-    with Sandbox() as sandbox:
-        yield sandbox
-
-
-@pytest.fixture
-def scripted(monkeypatch, box):
-    """A team whose agents are functions from the text so far to new text, written a character at a time."""
-
-    def build(reasoner, helper=None, tokens=(), **limits):
-        tokenizer = toy.tokenizer()
-        tokenizer.add_tokens(list(tokens))
-        agents = [Agent(small_model(max_position_embeddings=999), tokenizer) for _ in range(2)]
-
-        def generate(model, prompts, *, max_new_tokens, stop_ids, stop, max_length, **_):
-            samples = [Sample() for _ in prompts]
-            for prompt, sample in zip(prompts, samples):
-                pieces = (reasoner if model is agents[0].model else helper)(tokenizer.decode(prompt))
-                script = [*tokenizer.convert_tokens_to_ids(list(pieces)), tokenizer.eos_token_id]
-                for token in script[: max(0, min(max_new_tokens, max_length - len(prompt)))]:
-                    sample.ids.append(token)
-                    sample.logprobs.append(-1.0)
-                    if token in stop_ids or stop(sample.ids):
-                        sample.stopped = True
-                        break
-            return samples
-
-        monkeypatch.setattr(module, "generate", generate)
-        return Team(reasoner=agents[0], helper=agents[1] if helper else None, **{"sandbox": box} | limits)
-
-    return build
 
 
 def calls_as_asked(text):
@@ -247,7 +212,7 @@ def test_another_syntax_stops_calls_and_replies(scripted):
         assert leaf.correct and leaf.calls == 1
 
 
-@pytest.mark.parametrize("tool, cause", [(lambda calls: [], "0 results for 1 calls"), (lambda calls: "x", "a list")])
+@pytest.mark.parametrize("tool, cause", [(lambda calls: [], "0 results for a batch of 1"), (lambda calls: "x", "a list")])
 def test_a_tool_must_answer_every_call(scripted, tool, cause):
     with pytest.raises(ValueError, match=cause):
         rollout(scripted(lambda text: "<s>a</s>", task=replace(SEARCH, tool=tool)), [Problem("q", "1")])
@@ -282,3 +247,108 @@ def test_the_base_qwen_stops_where_its_template_ends_a_turn():
     assert agent.prompt("s", "<|im_end|>").count(151645) == 2
     for text in ("\n```output\n[1, 2]\n```\n", "```output\n4\n```\n", "The root is 2."):
         assert agent.encode(text) == tokenizer.encode(text)
+
+
+WORDS = replace(SEARCH, call=Tags("<search>", "</search>"), answer=lambda text: text.partition("A: ")[2] or None)
+
+
+@pytest.mark.parametrize(
+    "turn, call, answer",
+    [
+        ("I need no <search> for this. A: oak", None, "oak"),
+        ("The `<search>` tag is needless. A: oak", None, "oak"),
+        ("Not this time: <search>. A: oak", None, "oak"),
+        ("<search>which tree A: oak", None, None),
+        ("Let me see. <search> which tree A: oak", None, None),
+        ("I will <search>trees A: oak", None, None),
+        ("I will use the <search> tag. <search>Warsaw</search>", "Warsaw", None),
+        ("<search> tags help. <search> Warsaw </search>", "Warsaw", None),
+        ("I look up <search> Warsaw </search>", "Warsaw", None),
+        ("<search>what is '<search>'?</search>", "what is '<search>'?", None),
+        ("No <think> is needed. A: oak", None, "oak"),
+        (" <think><search>x</search> A: elm</think>A: oak", None, "oak"),
+        ("<think>A: oak", None, None),
+    ],
+)
+def test_a_mark_that_is_only_named_begins_nothing(turn, call, answer):
+    assert (WORDS.find_call(turn), WORDS.find_answer([turn])) == (call, answer)
+
+
+def test_a_thought_inside_a_program_is_part_of_it(scripted):
+    team = scripted(lambda text: "" if "```output" in text else program("print(len('<think>ab</think>'))"))
+    assert rollout(team, [Problem("q", "1")])[0].turns[1] == ("tool", "17")
+
+
+def test_finding_calls_takes_linear_work():
+    """Work is the text that is sliced or searched. A regex that backtracks would not end on texts this long."""
+    marks = ["~", "`", "~~~ ", "```", "x ```python\n", "x ~~~a\n", "```python\n", "<search>", "</search>", "<think>", " ", "\n", "a"]
+    rng = random.Random(0)
+    units = marks + ["".join(rng.choices(marks, k=3)) for _ in range(12)]
+
+    def searches(text):
+        count = 0
+
+        def profile(frame, event, function):
+            nonlocal count
+            count += event == "c_call" and function.__name__ in ("search", "find")
+
+        sys.setprofile(profile)
+        try:
+            found = [(task.find_call(text), replace(task, answer=None).find_answer([text])) for task in (MATHS, WORDS)]
+        finally:
+            sys.setprofile(None)
+        return count, found
+
+    for unit in units:
+        text = unit * (40_000 // len(unit))
+        count, found = searches(text)
+        assert count <= 8 * (text.count("\n") + text.count("<search>") + 2), unit
+        assert all(part is None or len(part) <= len(text) for pair in found for part in pair)
+    assert MATHS.find_call("~" * 200_000 + " `\n" + program("1")) == "1\n"
+    assert Fence("python").wrap("`" * 5).startswith("`" * 6 + "python")
+
+
+def test_an_output_that_is_not_unicode_does_not_end_the_run(scripted):
+    task = replace(SEARCH, tool=lambda calls: ["caf\udce9.txt"])
+    for helper in (None, lambda text: "ok"):
+        team = scripted(lambda text: "\\boxed{1}" if "<r>" in text else "<s>a</s>", helper, task=task)
+        (leaf,) = rollout(team, [Problem("q", "1")])
+        assert leaf.correct and "caf\\udce9.txt" in team.reasoner.decode((*leaf.helper, leaf.reasoner)[0].ids)
+
+
+def test_marks_that_are_special_tokens_are_those_tokens_and_an_output_stays_text(scripted):
+    task = replace(SEARCH, tool=lambda calls: ["<r>"])
+    for helper in (None, lambda text: "ok"):
+        team = scripted(lambda text: "" if "<r>" in text else "<s>a</s>", helper, special=["<r>", "</r>"], task=task)
+        (leaf,) = rollout(team, [Problem("q", "1")])
+        marks = team.reasoner.tokenizer.convert_tokens_to_ids(["<r>", "</r>"])
+        for row in (leaf.reasoner, *leaf.helper):
+            assert [token for token in row.ids if token in marks] == marks
+        assert "<r><r></r>" in team.reasoner.decode((*leaf.helper, leaf.reasoner)[0].ids)
+
+
+EACH = "{% for m in messages %}RULE[{{ m.role }}]{{ m.content }}END{% endfor %}"
+
+
+@pytest.mark.parametrize(
+    "rule, end, expected",
+    [
+        ("", "", "[system]Add.\n\nEuros.[user]3 figs.[assistant]Noted.[user]4 more?"),
+        ("{% if m.role == 'system' %}{{ raise_exception('no') }}{% endif %}", "", "[user]Add.\n\nEuros.\n\n3 figs.[assistant]Noted.[user]4 more?"),
+        ("{% if m.role != 'system' %}", "{% endif %}", "[user]Add.\n\nEuros.\n\n3 figs.[assistant]Noted.[user]4 more?"),
+    ],
+)
+def test_the_tasks_prompt_and_a_rows_chat_reach_the_model_under_any_template(scripted, rule, end, expected):
+    team = scripted(lambda text: "", task=replace(MATHS, prompt="Add."))
+    team.reasoner.tokenizer.chat_template = EACH.replace("RULE", rule).replace("END", end)
+    messages = (("system", "Euros."), ("user", "3 figs."), ("assistant", "Noted."))
+    (leaf,) = rollout(team, [Problem("4 more?", "7", messages=messages)])
+    assert team.reasoner.decode(leaf.reasoner.ids) == expected
+
+
+def test_each_output_leaves_room_for_the_calls_still_to_come(scripted):
+    task = replace(SEARCH, tool=lambda calls: ["word " * 500])
+    team = scripted(lambda text: "<s>look it up</s>" if text.count("<r>") < 3 else "\\boxed{1}", task=task, max_calls=3, context=512)
+    (leaf,) = rollout(team, [Problem("q", "1")])
+    assert leaf.correct and leaf.calls == 3
+    assert all(text.count("word") > 10 for who, text in leaf.turns if who == "tool")

@@ -1,6 +1,7 @@
 """A run loses nothing."""
 
 import errno
+import itertools
 import json
 import os
 import resource
@@ -31,7 +32,9 @@ from conftest import (
     small_model,
 )
 
+import data
 import msarl
+import rollout as rollout_module
 from msarl_kit import folders, problems, toy
 from msarl_kit.settings import PRESETS
 from rollout import MATHS
@@ -52,7 +55,7 @@ def assert_same_run(one, other):
 @pytest.fixture
 def five_problems(tmp_path):
     """So few that epochs end in the middle of steps."""
-    rows = [{"question": p.question, "answer": p.answer} for p in problems.load("toy_dev", 5)]
+    rows = [{"question": p.question, "answer": p.answer} for p in problems.sample(problems.load("toy_dev"), 5)]
     (tmp_path / "five.json").write_text(json.dumps(rows))
     return str(tmp_path / "five.json")
 
@@ -130,23 +133,125 @@ def started(*arguments, **environment):
         process.wait()
 
 
-def test_ctrl_c_says_how_to_go_on_and_a_second_process_is_refused(tmp_path):
-    with started("train", "--preset", "tiny", "--out", tmp_path, *flags(QUICK | {"steps": 9999})) as process:
+def test_sigterm_keeps_every_finished_step_and_a_second_process_is_refused(tmp_path):
+    log = tmp_path / "metrics.jsonl"
+    with started("train", "--preset", "tiny", "--out", tmp_path, *flags(QUICK | dict(steps=9999, save_every=0))) as process:
         deadline = time.monotonic() + 300
-        while process.poll() is None and time.monotonic() < deadline and not (tmp_path / "helper").exists():
+        while process.poll() is None and time.monotonic() < deadline and not (tmp_path / "trees/step_3.txt").exists():
             time.sleep(0.05)
         with pytest.raises(ValueError, match="another process"):
             msarl.train(quick(steps=0), tmp_path)
-        process.send_signal(signal.SIGINT)
+        process.send_signal(signal.SIGTERM)
         said = process.communicate(timeout=120)[1]
-    assert process.returncode == 130 and "same command" in said and "Traceback" not in said
+    assert process.returncode == 143 and "Saving step" in said and "Traceback" not in said
+    assert folders.read_checkpoint(tmp_path)["step"] == folders.read_rows(log)[-1]["step"] >= 3
 
 
-def test_ctrl_c_during_the_imports_gets_one_line(tmp_path):
-    (tmp_path / "torch.py").write_text("import os, time; os.kill(os.getpid(), 2); time.sleep(60)")
-    with started("train", PYTHONPATH=str(tmp_path)) as process:
-        said = process.communicate(timeout=120)[1]
-    assert (process.returncode, said.strip()) == (130, "Stopped.")
+@pytest.fixture
+def ctrl_c_at(monkeypatch):
+    """Press Ctrl-C, once or more, just after a function's nth call."""
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+
+    def arrange(owner, name, nth, presses=1):
+        function, calls = getattr(owner, name), itertools.count(1)
+
+        def interrupted(*arguments, **options):
+            result = function(*arguments, **options)
+            for _ in range(presses if next(calls) == nth else 0):
+                signal.raise_signal(signal.SIGINT)
+            return result
+
+        monkeypatch.setattr(owner, name, interrupted)
+
+    yield arrange
+    signal.signal(signal.SIGINT, before)
+
+
+@pytest.mark.parametrize(
+    "owner, name, nth, presses, kept",
+    [
+        (msarl, "score", 3, 1, 1),  # before the update of step 2
+        (msarl, "update", 3, 1, 2),  # between its two agents
+        (msarl, "update", 3, 2, 0),
+        (msarl, "answer_greedily", 2, 1, 2),
+        (torch, "save", 1, 1, 0),
+    ],
+)
+def test_ctrl_c_saves_whole_steps_only(warm, tmp_path, ctrl_c_at, owner, name, nth, presses, kept):
+    settings = quick(**warm, steps=3, save_every=0, eval_every=2, otc="group")
+    ctrl_c_at(owner, name, nth, presses)
+    with pytest.raises(KeyboardInterrupt):
+        msarl.train(settings, tmp_path / "stopped", reward=length_reward)
+    assert folders.read_checkpoint(tmp_path / "stopped")["step"] == kept == folders.step_of(tmp_path / "stopped/helper")
+    assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
+    for folder in ("stopped", "whole"):
+        msarl.train(settings, tmp_path / folder, reward=length_reward)
+    assert_same_run(tmp_path / "stopped", tmp_path / "whole")
+
+
+def test_ctrl_c_inside_a_save_is_no_full_disk(tmp_path, monkeypatch, capsys):
+    class Interrupted:
+        def __init__(self, file):
+            self.flush, self.writes = file.flush, itertools.count()
+
+        def write(self, data):
+            if next(self.writes) == 5:
+                raise KeyboardInterrupt
+            return len(data)
+
+    save = torch.save
+    monkeypatch.setattr(torch, "save", lambda state, file: save(state, Interrupted(file)))
+    with pytest.raises(SystemExit) as stop:
+        command("train", "--preset", "tiny", *flags(QUICK), "--out", tmp_path)
+    assert stop.value.code == 130 and "Stopped" in capsys.readouterr().err
+
+
+def test_running_out_of_memory_halves_the_cache_or_the_pack_and_loses_nothing(warm, tmp_path, monkeypatch, capsys):
+    common = dict(**warm, updates=2)
+    msarl.train(quick(**common, cache_tokens=2**14, pack_tokens=200), tmp_path / "roomy", reward=length_reward)
+    generate, backward = rollout_module.generate, msarl.packs_of
+
+    def small_cache(*arguments, **options):
+        if options["cache_tokens"] > 2**14:
+            raise torch.OutOfMemoryError
+        return generate(*arguments, **options | dict(pack_tokens=200))
+
+    def small_packs(agent, rows, settings):
+        yield from backward(agent, rows, settings)
+        if settings.pack_tokens > 200:  # after a gradient has been added up
+            raise torch.OutOfMemoryError
+
+    monkeypatch.setattr(rollout_module, "generate", small_cache)
+    monkeypatch.setattr(msarl, "packs_of", small_packs)
+    msarl.train(quick(**common, cache_tokens=2**16, pack_tokens=400), tmp_path / "tight", reward=length_reward)
+    assert_same_run(tmp_path / "roomy", tmp_path / "tight")
+    said = capsys.readouterr().err
+    assert said.count("--cache-tokens 16384") == said.count("--pack-tokens 200") == 2  # once for each agent
+
+
+def test_agents_behind_their_checkpoint_are_named_and_saved_again(warm, tmp_path, capsys):
+    run = tmp_path / "run"
+    msarl.train(quick(**warm, steps=1), run, reward=length_reward)
+    shutil.copytree(run / "helper", tmp_path / "older")
+    msarl.train(quick(**warm), run, reward=length_reward)
+    newest = contents(run / "helper")
+    shutil.copytree(tmp_path / "older", run / "helper", dirs_exist_ok=True, copy_function=shutil.copy)
+    command("eval", run, "--limit", 2, "--out", tmp_path / "scores")
+    assert "helper is from step 1, behind the checkpoint's 2" in capsys.readouterr().err
+    msarl.train(quick(**warm), run, reward=length_reward)
+    assert contents(run / "helper") == newest
+
+
+def test_one_model_in_both_roles_learns_from_the_rows_of_both(warm, tmp_path, monkeypatch):
+    prompts, update = [], msarl.update
+
+    def spy(agent, optimiser, rows, settings):
+        prompts.append({"output" in agent.decode(row.ids[: row.own.index(True)]) for row in rows})
+        return update(agent, optimiser, rows, settings)
+
+    monkeypatch.setattr(msarl, "update", spy)
+    msarl.train(quick(model=warm["model"], shared=True, warm_steps=1, helper_warm_steps=2, warm_lr=1e-6), tmp_path)
+    assert prompts == [{False, True}] * 5 and list(state(tmp_path)[0]) == ["reasoner"]
 
 
 def test_what_would_spoil_a_run_is_refused(five_problems, tmp_path):
@@ -227,7 +332,8 @@ def as_format_1(run):
     record = folders.describe(run)
     (run / "run.json").write_text(json.dumps({key: record[key] for key in ("settings", "reward", "versions")} | {"format": 1}))
     stored = torch.load(run / "checkpoint.pt")
-    del stored["bases"]
+    for key in ("bases", "starts", "answers"):
+        del stored[key]
     torch.save(stored, run / "checkpoint.pt")
 
 
@@ -265,7 +371,7 @@ def test_a_format_1_run_on_one_file_continues_and_scores_only_what_it_held_out(t
     both = save_problems(tmp_path / "both.jsonl", sums(range(2000, 2030)))
     settings, run = quick(train_data=both, eval_data=both, eval_size=5), tmp_path / "run"
     with monkeypatch.context() as released:
-        held_out = problems.load(both, 5)
+        held_out = problems.sample(problems.load(both), 5)
         released.setattr("data.without", lambda found, _: [problem for problem in found if problem not in held_out])
         msarl.train(settings, run)
     as_format_1(run)
@@ -279,7 +385,8 @@ def test_a_format_1_run_on_one_file_continues_and_scores_only_what_it_held_out(t
 def test_a_format_1_run_continues_if_only_our_reading_of_its_file_has_changed(five_problems, tmp_path, monkeypatch):
     settings, run = quick(train_data=five_problems), tmp_path / "run"
     with monkeypatch.context() as released:
-        released.setattr("data._plain", lambda text: f"[{text}]")
+        load = data.load
+        released.setattr(data, "load", lambda *given, **how: [replace(each, answer="0") for each in load(*given, **how)])
         msarl.train(settings, run)
     as_format_1(run)
     shutil.copytree(run, tmp_path / "copy")
@@ -346,15 +453,43 @@ def test_weights_that_do_not_fit_are_refused(tmp_path, capsys, change, cause):
     assert cause in refusal(capsys, "train", "--preset", "tiny", *flags(QUICK), "--model", base, "--out", tmp_path / "run")
 
 
-def test_another_lambda_is_another_reward(tmp_path):
-    def weighted(weight):
-        return lambda leaf: weight * leaf.calls
+@pytest.mark.parametrize("lora", [0, 2])
+def test_a_base_model_is_known_by_its_contents(tmp_path, capsys, lora):
+    run = ["train", "--out", tmp_path / "run"]
+    command(*run, "--preset", "tiny", *flags(QUICK), "--lora", lora, "--model", save_base(tmp_path / "base"))
+    (tmp_path / "base").rename(tmp_path / "moved")
+    assert "not the base model" in refusal(capsys, *run, "--model", save_base(tmp_path / "other", seed=1))
+    command(*run, "--model", tmp_path / "moved", "--steps", 3)
+    assert metrics(tmp_path / "run")[-1]["step"] == 3
 
-    msarl.train(quick(steps=0), tmp_path, reward=weighted(1))
-    msarl.train(quick(steps=1), tmp_path, reward=weighted(1))
-    for other in (weighted(2), lambda leaf: -leaf.calls):
-        with pytest.raises(ValueError, match="other code in the reward function"):
-            msarl.train(quick(steps=2), tmp_path, reward=other)
+
+def test_code_is_known_by_the_scores_that_it_gives(warm, tmp_path, capsys):
+    weights = {"calls": 1}
+
+    def reward(leaf):
+        return weights["calls"] * leaf.calls + 0.01 * sum(leaf.reasoner.own)
+
+    settings, task = quick(**warm, steps=0), replace(MATHS, is_right=lambda answer, truth: answer == truth)
+    msarl.train(settings, tmp_path, reward=reward, task=task)
+    msarl.train(settings, tmp_path, reward=reward, task=replace(task, is_right=lambda a, b: b == a))
+    assert "differently" not in capsys.readouterr().err
+    weights["calls"] = 2
+    msarl.train(settings, tmp_path, reward=reward, task=task)
+    assert "scores 4 of this run's 4 saved answers differently" in capsys.readouterr().err
+    with pytest.raises(ValueError, match="another task"):
+        msarl.train(settings, tmp_path, reward=reward, task=replace(task, prompt="Other."))
+
+
+def test_a_format_2_run_keeps_its_cleaned_ground_truths_under_a_task_of_its_own(tmp_path, monkeypatch):
+    rows = [row | {"answer": f"{row['answer']}.0"} for row in sums(range(2000, 2009))]
+    settings = quick(train_data=save_problems(tmp_path / "a.jsonl", rows[:5]), eval_data=save_problems(tmp_path / "b.jsonl", rows[5:]))
+    run, task = tmp_path / "run", replace(MATHS, is_right=lambda answer, truth: answer == truth)
+    with monkeypatch.context() as released:
+        released.setattr(data, "load", lambda path, load=data.load, **_: load(path))
+        released.setattr(folders, "FORMAT", 2)
+        msarl.train(settings, run, task=task)
+    msarl.train(replace(settings, steps=3), run, task=task)
+    assert folders.problems_in(run / "eval/step_3.jsonl")[0].answer == "3005"
 
 
 def test_a_reward_that_keeps_count_is_still_the_same_reward(tmp_path):

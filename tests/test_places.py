@@ -1,0 +1,66 @@
+"""The `places` preset's questions, held to the GeoNames files themselves."""
+
+import csv
+import json
+import re
+
+from conftest import QUICK, ROOT, command, flags, metrics
+
+import msarl
+from msarl_kit import places, transcripts
+
+
+def table(name, key):
+    text = (ROOT / f"msarl_kit/geonames/{name}.csv").read_text(encoding="utf-8")
+    return {row[key]: row for row in csv.DictReader(text.splitlines())}
+
+
+CITIES, COUNTRIES = table("cities", "city"), table("countries", "country")
+FIELDS = ["latitude", "longitude", "population", "currency", "calling code", "domain", "capital", "country"]
+
+
+def city_in(problem):
+    return max((city for city in CITIES if city in problem.question.replace("country", "")), key=lambda city: (problem.question.count(f"{city} is in"), len(city)))
+
+
+def test_answers_are_the_gazetteers_and_no_country_is_in_two_splits():
+    countries = {}
+    for split in ("train", "dev", "test", "examples"):
+        countries[split] = set()
+        for problem in places.problems(f"places_{split}")[:150]:
+            city = CITIES[city_in(problem)]
+            country = COUNTRIES[city["country"]]
+            record = [city, country, CITIES[country["capital"]]][int(problem.level[0]) - 1]
+            field = next(field for field in FIELDS if field in problem.question)
+            assert problem.answer == record[field.replace(" ", "_")], problem
+            assert city["city"] != country["capital"]
+            countries[split].add(city["country"])
+    assert not countries["test"] & countries["dev"]
+    assert not (countries["train"] | countries["examples"]) & (countries["test"] | countries["dev"])
+
+
+def test_a_look_up_returns_the_nearest_names():
+    assert json.loads(places.look_up("nioro: country")) == json.loads(places.look_up("Niorro")) == CITIES["Nioro"]
+    names = [json.loads(line)["city"] for line in places.look_up("Nioro: country", 4).splitlines()]
+    assert names == ["Nice", "Nioko I", "Niono", "Nioro"]
+
+
+def test_the_examples_are_right_and_mostly_look_up_what_is_stated():
+    problems = places.problems("places_examples")
+    examples = transcripts.usable("examples", problems, places.TASK, max_calls=3)
+    skipped = [int(each.problem.level[0]) - len(each.outputs) for each in examples if "stated" in each.problem.level]
+    assert len(examples) == 20 and sorted(skipped) == [0] * 6 + [1] * 2
+
+
+def test_every_command_knows_the_task_and_the_levels_are_shown(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    toy = dict(model="toy", eval_size=12, warm_steps=30, warm_batch=2, warm_lr=6e-3, turn_tokens=50, max_calls=1)
+    command("train", "--preset", "places", *flags(QUICK | toy), "--no-bf16", "--shared")
+    command("train", "--out", "runs/places", "--steps", 3)
+    assert re.search(r"2 hops, first stated +\d+ +\d+\.\d% +\d\.\d\d", capsys.readouterr().out)
+    assert "tool_calls/3 hops" in metrics(tmp_path / "runs/places")[-1] and not (tmp_path / "runs/places/helper").exists()
+    command("eval", "runs/places", "--limit", 2)
+    command("solve", "What is the latitude of Nioro?")
+    assert "reasoner | <lookup>" in capsys.readouterr().out
+    team = msarl.load_run("runs/places")
+    assert team.task is places.TASK and team.helper is team.reasoner
