@@ -7,6 +7,8 @@ RL asks for many continuations of few prompts, and their lengths differ widely. 
 - Leave no row idle. `generate`, at the bottom, is one loop: advance every row by a token, and admit
   waiting prompts to the rows that finished samples gave up.
 
+Any other model takes the same loop on its own forward pass and cache, one whole batch at a time.
+
 >>> from transformers import LlamaConfig, LlamaForCausalLM
 >>> config = LlamaConfig(vocab_size=50, hidden_size=64, intermediate_size=64, num_hidden_layers=1)
 >>> model = LlamaForCausalLM(config)
@@ -16,6 +18,7 @@ RL asks for many continuations of few prompts, and their lengths differ widely. 
 """
 
 import math
+import re
 from collections import defaultdict
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
@@ -33,24 +36,30 @@ __all__ = ["Sample", "generate"]
 _Model = Any  # a transformers causal language model
 # q [tokens, heads, head size] and kv [tokens, 2, KV heads, head size] -> the mixed values
 _Attend = Callable[[Tensor, Tensor], Tensor]
+_Linears = Callable[[Tensor], Sequence[Tensor]]  # several linear layers that read the same input
+# Any attention kernel but cuDNN's, which is built anew for each shape, while ours keep changing.
+_KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
 # ---- The model, in our own layer loop, so that attention is ours to define ----
 
 
-def check_supported(config: Any) -> None:
-    """Raise ValueError for a model that this file would compute wrongly."""
-    family = config.model_type
-    if family not in ("llama", "qwen2", "qwen3"):
-        raise ValueError(
-            f"model type {family!r} is not supported: use a Llama, Qwen2 or Qwen3 model"
-        )
-    if "sliding_attention" in (getattr(config, "layer_types", None) or ()):
-        raise ValueError(
-            "sliding-window attention is not supported: the cache attends to every earlier token"
-        )
-    if config.rope_parameters["rope_type"] not in ("default", "linear", "llama3", "yarn"):
-        raise ValueError(f"RoPE type {config.rope_parameters['rope_type']!r} is not supported")
+def has_fast_path(model: _Model) -> bool:
+    """Does this file compute what the model's own forward pass would?"""
+    if type(model).__name__ not in ("LlamaForCausalLM", "Qwen2ForCausalLM", "Qwen3ForCausalLM"):
+        return False
+    for name, module in model.named_modules():
+        hooks = [*module._forward_pre_hooks.values(), *module._forward_hooks.values()]
+        # We would skip a user's hook. Those that transformers leaves behind change nothing.
+        if any(not str(hook.__module__).startswith("transformers.") for hook in hooks):
+            return False
+        # We read a plain linear layer, or an adapter on one whose `merged()` is the whole weight.
+        base = getattr(module, "base", None) if hasattr(module, "merged") else module
+        if name.endswith(("_proj", "lm_head")) and type(base) is not nn.Linear:
+            return False
+    slides = "sliding_attention" in getattr(model.config, "layer_types", ())
+    rope = model.config.rope_parameters["rope_type"]
+    return not slides and rope in ("default", "linear", "llama3", "yarn")
 
 
 def _rope_table(model: _Model, length: int) -> Tensor:
@@ -69,42 +78,24 @@ def _rotate(x: Tensor, rope: Tensor) -> Tensor:
     return x * rope[0] + swapped * rope[1]
 
 
+@sdpa_kernel(_KERNELS)
 def _attention(q: Tensor, k: Tensor, v: Tensor, mask: Tensor) -> Tensor:
     """softmax(q k / sqrt(head size)) v, over the keys that the mask leaves."""
-    # Any kernel but cuDNN's, which is built anew for each shape, while ours keep changing.
-    with sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]):
-        return scaled_dot_product_attention(q, k, v, mask)
+    return scaled_dot_product_attention(q, k, v, mask)
 
 
-def _layer(layer: Any, x: Tensor, rope: Tensor, attend: _Attend) -> Tensor:
-    """One layer on x [tokens, hidden], through the model's own modules."""
-    attention = layer.self_attn
-    normed = layer.input_layernorm(x)
-    heads = (len(x), -1, attention.head_dim)  # [tokens, heads, head size]
-    q = attention.q_proj(normed).view(heads)
-    k = attention.k_proj(normed).view(heads)
-    v = attention.v_proj(normed).view(heads)
-    if hasattr(attention, "q_norm"):  # Qwen3
-        q, k = attention.q_norm(q), attention.k_norm(k)
-    q = _rotate(q, rope).to(v.dtype)
-    k = _rotate(k, rope).to(v.dtype)
-    mixed = attend(q, torch.stack([k, v], dim=1))
-    x = x + attention.o_proj(mixed.reshape(len(x), -1))
-    return x + layer.mlp(layer.post_attention_layernorm(x))
+def _norm(module: Any, x: Tensor) -> Tensor:
+    weight = module.weight.to(x.dtype)
+    return rms_norm(x, weight.shape, weight, module.variance_epsilon)
 
 
-# ---- The same layer in fewer operators, for sampling, where the weights stand still ----
+def _apart(*modules: Any) -> _Linears:
+    """The model's own modules, for training."""
+    return lambda x: [module(x) for module in modules]
 
 
-def _is_readable(module: Any) -> bool:
-    """Is it a plain linear layer, or an adapter on one whose `merged()` gives the whole weight?"""
-    if hasattr(module, "base") and callable(getattr(module, "merged", None)):
-        module = module.base
-    return type(module) is nn.Linear  # a subclass may be quantised
-
-
-def _fuse(modules: list[Any], dtype: torch.dtype) -> Callable[[Tensor], Tensor]:
-    """Linear layers that read the same input, as one product with their outputs side by side."""
+def _fused(*modules: Any, dtype: torch.dtype) -> _Linears:
+    """For sampling, where the weights stand still: one product, on a copy of them in `dtype`."""
     weights, biases = [], []
     for module in modules:
         base = getattr(module, "base", module)
@@ -113,40 +104,28 @@ def _fuse(modules: list[Any], dtype: torch.dtype) -> Callable[[Tensor], Tensor]:
         weights.append(weight.to(dtype))
         biases.append(weight.new_zeros(len(weight)) if base.bias is None else base.bias)
     weight = torch.cat(weights) if len(weights) > 1 else weights[0]
-    bias = torch.cat(biases).to(dtype)
-    return partial(linear, weight=weight, bias=bias if bias.any() else None)
+    bias = torch.cat(biases).to(dtype) if any(map(torch.any, biases)) else None
+    sizes = [len(part) for part in weights]
+    return lambda x: linear(x, weight, bias).split(sizes, dim=-1)
 
 
-def _norm(module: Any, x: Tensor) -> Tensor:
-    weight = module.weight.to(x.dtype)
-    return rms_norm(x, weight.shape, weight, module.variance_epsilon)
-
-
-def _fused_layer(layer: Any, dtype: torch.dtype) -> Callable[[Tensor, Tensor, _Attend], Tensor]:
-    """`_layer`, on a copy of its weights in `dtype`. Autocast then has nothing left to copy."""
+def _layer(layer: Any, join: Callable[..., _Linears]) -> Callable[..., Tensor]:
+    """One layer, as a function of x [tokens, hidden]. `join` is `_apart` or `_fused`."""
     attention, mlp = layer.self_attn, layer.mlp
-    qkv_modules = [attention.q_proj, attention.k_proj, attention.v_proj]
-    others = [attention.o_proj, mlp.gate_proj, mlp.up_proj, mlp.down_proj]
-    if not all(map(_is_readable, qkv_modules + others)):
-        return partial(_layer, layer)  # slower, but right for any module
-    qkv_proj = _fuse(qkv_modules, dtype)
-    o_proj = _fuse([attention.o_proj], dtype)
-    gate_up_proj = _fuse([mlp.gate_proj, mlp.up_proj], dtype)
-    down_proj = _fuse([mlp.down_proj], dtype)
-    heads, kv_heads = attention.config.num_attention_heads, attention.config.num_key_value_heads
+    qkv_proj = join(attention.q_proj, attention.k_proj, attention.v_proj)
+    gate_up_proj = join(mlp.gate_proj, mlp.up_proj)
+    o_proj, down_proj = join(attention.o_proj), join(mlp.down_proj)
 
     def run(x: Tensor, rope: Tensor, attend: _Attend) -> Tensor:
-        qkv = qkv_proj(_norm(layer.input_layernorm, x)).view(len(x), -1, attention.head_dim)
-        q, k, _ = qkv.split([heads, kv_heads, kv_heads], dim=1)  # views, so they change in place
-        if hasattr(attention, "q_norm"):
-            q[:] = _norm(attention.q_norm, q)
-            k[:] = _norm(attention.k_norm, k)
-        qk = qkv[:, : heads + kv_heads]
-        qk[:] = _rotate(qk, rope)
-        mixed = attend(q, qkv[:, heads:].unflatten(1, (2, kv_heads)))
-        x = x + o_proj(mixed.reshape(len(x), -1))
-        gate, up = gate_up_proj(_norm(layer.post_attention_layernorm, x)).chunk(2, dim=-1)
-        return x + down_proj(mlp.act_fn(gate) * up)
+        heads = (len(x), -1, attention.head_dim)  # [tokens, heads, head size]
+        q, k, v = (part.view(heads) for part in qkv_proj(_norm(layer.input_layernorm, x)))
+        if hasattr(attention, "q_norm"):  # Qwen3
+            q, k = _norm(attention.q_norm, q), _norm(attention.k_norm, k)
+        q, k = _rotate(torch.cat([q, k], dim=1), rope).to(v.dtype).split(q.shape[1], dim=1)
+        mixed = attend(q, torch.stack([k, v], dim=1))
+        x = x + o_proj(mixed.reshape(len(x), -1))[0]
+        gate, up = gate_up_proj(_norm(layer.post_attention_layernorm, x))
+        return x + down_proj(mlp.act_fn(gate) * up)[0]
 
     return run
 
@@ -231,10 +210,10 @@ def forward_pack(model: _Model, pack: Pack, recompute: bool = False) -> Tensor:
     ids, positions = torch.tensor([pack.ids, pack.positions], device=model.device)
     rope = _rope_table(model, max(pack.positions) + 1)[:, positions]
     attend = _tree_attention(pack, model.device)
-    run = partial(checkpoint, _layer, use_reentrant=False) if recompute else _layer
     x = model.model.embed_tokens(ids)
     for layer in model.model.layers:
-        x = run(layer, x, rope, attend)
+        run = partial(_layer(layer, _apart), rope=rope, attend=attend)
+        x = checkpoint(run, x, use_reentrant=False) if recompute else run(x)
     return model.model.norm(x)
 
 
@@ -267,38 +246,26 @@ def _round_up(count: int, multiple: int) -> int:
 class _Cache:
     """Keys and values, allocated once. The rows in use come first, and each has its own length."""
 
-    def __init__(self, model: _Model, tokens: int, rows: int, length: int) -> None:
-        """At most `rows` rows of `length` tokens: as many as `tokens` allows, and at least one."""
+    def __init__(self, model: _Model, tokens: int, jobs: list["_Job"]) -> None:
+        """As many rows as `tokens` allows, each long enough for any of the jobs. At least one."""
+        length = max((len(job.prompt) + job.room for job in jobs), default=1)
         self.model, self.device = model, model.device
         self.dtype = model.dtype
         if torch.is_autocast_enabled(self.device.type):
             self.dtype = torch.get_autocast_dtype(self.device.type)
-        self.layers = [_fused_layer(layer, self.dtype) for layer in model.model.layers]
+        fused = partial(_fused, dtype=self.dtype)
+        self.layers = [_layer(layer, fused) for layer in model.model.layers]
+        self.head = fused(model.lm_head)
         self.rope = _rope_table(model, length)
 
         self.max_width = _round_up(length, 32)
-        self.capacity = max(1, min(rows, tokens // self.max_width))
+        self.capacity = max(1, min(len(jobs), tokens // self.max_width))
         head_size = model.model.layers[0].self_attn.head_dim
         shape = (self.capacity, model.config.num_key_value_heads, self.max_width, head_size)
-        # [layer, keys or values, row, KV head, position, head size]
-        self.kv = torch.empty(len(self.layers), 2, *shape, dtype=self.dtype, device=self.device)
-        self.memory = self.kv.flatten(2)
+        # [layer, keys or values, row, KV head, position, head size]. Zeros: a mask hides no NaN.
+        self.kv = torch.zeros(len(self.layers), 2, *shape, dtype=self.dtype, device=self.device)
         self.lengths: list[int] = []  # of the rows in use
-
-        self.uses_graphs = self.device.type in _GRAPH_DEVICES
         self.graphs: dict[tuple[int, int], tuple[Tensor, Callable[[], Tensor]]] = {}
-
-    def _fit(self, length: int) -> None:
-        """Lay the rows out just wide enough for `length`, because attention reads every column."""
-        # Each new width costs a copy, and on a GPU a graph too, so widths come in steps.
-        width = min(_round_up(length, 256 if self.uses_graphs else 32), self.max_width)
-        old, rows = self.kv, len(self.lengths)
-        layers, _, capacity, heads, old_width, head_size = old.shape
-        if width != old_width:
-            memory = self.memory[..., : capacity * heads * width * head_size]
-            self.kv = memory.view(layers, 2, capacity, heads, width, head_size)
-            for before, after in zip(old[:, :, :rows], self.kv[:, :, :rows]):
-                after[:] = pad(before, (0, 0, 0, width - old_width))  # adds zeros, or crops
 
     def _forward(self, ids: Tensor, positions: Tensor, attend: Callable[..., Tensor]) -> Tensor:
         """Ids [tokens] -> hidden states [tokens, hidden]. `attend` also gets the layer's cache."""
@@ -309,22 +276,17 @@ class _Cache:
         return self.model.model.norm(x)
 
     def prefill(self, prompts: list[list[int]], pack_tokens: int) -> Tensor:
-        """Add a row for each prompt. Returns each one's last hidden state: [prompts, hidden]."""
+        """Add a row for each prompt. Returns each one's next logits: [prompts, vocabulary]."""
         first = len(self.lengths)
-        lengths = self.lengths + [len(prompt) for prompt in prompts]
-        self._fit(max(lengths))
-        self.lengths = lengths
-        self.kv[:, :, first : len(lengths)] = 0  # a mask does not hide a stray NaN
+        self.lengths += [len(prompt) for prompt in prompts]
         last: dict[int, Tensor] = {}
         for pack in make_packs(prompts, pack_tokens):
             last.update(zip(pack.paths, self._read(pack, first)))
-        return torch.stack([last[number] for number in range(len(prompts))])
+        return self.head(torch.stack([last[number] for number in range(len(prompts))]))[0]
 
     def _read(self, pack: Pack, first: int) -> Tensor:
         """Store sequence i of the pack in row first + i. Returns each one's last hidden state."""
-        places: list[tuple[int, int]] = []
-        for number, path in pack.paths.items():
-            places += [(first + number, node) for node in path]
+        places = [(first + i, node) for i, path in pack.paths.items() for node in path]
         rows, nodes = torch.tensor(places, device=self.device).T
         ids, positions = torch.tensor([pack.ids, pack.positions], device=self.device)
         columns = positions[nodes]
@@ -344,55 +306,102 @@ class _Cache:
         """
         # To copy little, a row's first branch stays where it is, and the others fill the gaps.
         seated: dict[int, int] = {}
-        movers = []
         for branch, parent in enumerate(parents):
-            if parent < len(parents) and parent not in seated:
-                seated[parent] = branch
-            else:
-                movers.append(branch)
+            if parent < len(parents):
+                seated.setdefault(parent, branch)
+        movers = sorted(set(range(len(parents))) - set(seated.values()))
         gaps = [row for row in range(len(parents)) if row not in seated]
         for row, branch in zip(gaps, movers):
-            self.kv[:, :, row] = self.kv[:, :, parents[branch]]  # a gap is nobody's parent
+            used = self.kv[..., : self.lengths[parents[branch]], :]
+            used[:, :, row] = used[:, :, parents[branch]]  # a gap is nobody's parent
             seated[row] = branch
         order = [seated[row] for row in range(len(parents))]
         self.lengths = [self.lengths[parents[branch]] for branch in order]
         return order
 
     def decode(self, tokens: list[int]) -> Tensor:
-        """Append a token to each row. Returns their hidden states: [rows, hidden]."""
-        self._fit(max(self.lengths) + 1)
+        """Append a token to each row. Returns their next logits: [rows, vocabulary]."""
         inputs = torch.tensor([tokens, self.lengths], device=self.device)
         self.lengths = [length + 1 for length in self.lengths]
-        return self._replay(inputs) if self.uses_graphs else self._step(inputs)
+        # Attention reads only the columns in use. Each width needs a graph, so they come in steps.
+        run, step = (self._replay, 256) if self.device.type in _GRAPH_DEVICES else (self._step, 32)
+        return self.head(run(inputs, min(_round_up(max(self.lengths), step), self.max_width)))[0]
 
-    def _step(self, inputs: Tensor) -> Tensor:
+    def _step(self, inputs: Tensor, width: int) -> Tensor:
         """The tensor work of `decode`. A graph records it, so it reads nothing back to the host."""
         tokens, positions = inputs
         rows = torch.arange(len(tokens), device=self.device)
-        columns = torch.arange(self.kv.shape[4], device=self.device)
+        columns = torch.arange(width, device=self.device)
         unseen = columns > positions[:, None, None, None]  # [rows, 1, 1, width]
         mask = torch.zeros_like(unseen, dtype=self.dtype).masked_fill(unseen, -math.inf)
 
         def attend(cached: Tensor, q: Tensor, kv: Tensor) -> Tensor:
             cached[:, rows, :, positions] = kv
-            k, v = cached[:, : len(rows)]
+            k, v = cached[:, : len(rows), :, :width]
             # Heads that share a KV head pose as several queries of it, so k and v stay in place.
             return _attention(q.unflatten(1, (k.shape[1], -1)), k, v, mask)
 
         return self._forward(tokens, positions, attend)
 
-    def _replay(self, inputs: Tensor) -> Tensor:
+    def _replay(self, inputs: Tensor, width: int) -> Tensor:
         """`_step`, by a graph. Its shapes are fixed, so rows come in 32, 64, 128 and so on."""
         live = inputs.shape[1]
         rows = min(max(32, 2 ** math.ceil(math.log2(live))), self.capacity)
-        shape = (rows, self.kv.shape[4])
-        if shape not in self.graphs:
+        if (rows, width) not in self.graphs:
             buffer = pad(inputs, (0, rows - live))
-            self.graphs[shape] = buffer, _record(partial(self._step, buffer), self.device)
-        buffer, replay = self.graphs[shape]
-        # Spare rows write nonsense past the rows in use. `prefill` and `branch` overwrite it all.
+            step = partial(self._step, buffer, width)
+            self.graphs[rows, width] = buffer, _record(step, self.device)
+        buffer, replay = self.graphs[rows, width]
+        # Spare rows write nonsense past the rows in use. It is overwritten before it is unmasked.
         buffer[:, :live] = inputs
         return replay()[:live]
+
+
+class _SlowCache:
+    """`_Cache`'s three methods, by the model's own forward pass, on prompts padded on the left."""
+
+    def __init__(self, model: _Model, tokens: int, jobs: list["_Job"]) -> None:
+        longest_prompt = max((len(job.prompt) for job in jobs), default=1)
+        most_room = max((job.room for job in jobs), default=0)
+        self.model, self.capacity = model, max(1, tokens // (longest_prompt + most_room))
+
+    def prefill(self, prompts: list[list[int]], pack_tokens: int) -> Tensor:
+        # Even widths, since transformers too can meet the CUDA fault that `_tree_attention` avoids.
+        width = _round_up(max(map(len, prompts)), 2)
+        piece = 2 * max(1, pack_tokens // len(prompts) // 2)
+        padded = [[-1] * (width - len(prompt)) + prompt for prompt in prompts]
+        ids = torch.tensor(padded, device=self.model.device)
+        self.ids = ids[:, :0]  # [rows, columns read so far]
+        self.past: dict[str, Any] = {}  # the model's cache, under whichever name it gives it
+        if re.search("Mamba|Recurrent|Rwkv", repr(self.model)):
+            piece = width  # these layers would forget one piece as they begin the next
+        for columns in ids.split(piece, dim=1):
+            logits = self._forward(columns)
+        return logits
+
+    def branch(self, parents: list[int]) -> list[int]:
+        if parents != list(range(len(self.ids))):
+            self.ids = self.ids[parents]
+            for cache in self.past.values():
+                cache.reorder_cache(self.ids.new_tensor(parents))
+        return list(range(len(parents)))
+
+    def decode(self, tokens: list[int]) -> Tensor:
+        return self._forward(self.ids.new_tensor(tokens)[:, None])
+
+    @sdpa_kernel(_KERNELS)
+    def _forward(self, ids: Tensor) -> Tensor:
+        self.ids = torch.cat([self.ids, ids], dim=1)
+        mask = (self.ids >= 0).long()
+        positions = (mask.cumsum(1) - 1).clamp(min=0)[:, -ids.shape[1] :]
+        if "mamba" in self.model.config.model_type:  # with no attention, it masks only new tokens
+            mask = mask[:, -ids.shape[1] :]
+        inputs = dict(attention_mask=mask, position_ids=positions, **self.past)
+        output = self.model(ids.clamp(min=0), **inputs, use_cache=True, logits_to_keep=1)
+        self.past = {name: part for name, part in output.items() if hasattr(part, "reorder_cache")}
+        if not self.past:  # RecurrentGemma returns no cache, so each row is read again
+            return torch.cat([self.model(row[None, row >= 0]).logits[:, -1] for row in self.ids])
+        return output.logits[:, -1]
 
 
 # ---- Sampling ----
@@ -419,18 +428,12 @@ _Group = list[_Job]  # the jobs that are equal so far, and so share a row of the
 def _admit(waiting: list[_Job], rows: list[_Group], capacity: int) -> list[_Group]:
     """Take the next batch off `waiting`, which is sorted by prompt, if there is room for one."""
     free = capacity - sum(map(len, rows))  # every job may come to need a row of its own
-    if free >= len(waiting):
-        count = len(waiting)
-    elif free >= min(16, capacity / 2):
-        # End the batch where neighbours share the least, so that siblings are read together.
-        cuts = range(free, free // 2, -1)
-        count = min(cuts, key=lambda i: _shared_length(waiting[i - 1].prompt, waiting[i].prompt))
-    else:
+    if free < min(len(waiting), 16, capacity / 2):  # wait for more, so as to read siblings together
         return []
     equal = defaultdict(list)
-    for job in waiting[:count]:
+    for job in waiting[:free]:
         equal[tuple(job.prompt)].append(job)
-    del waiting[:count]
+    del waiting[:free]
     return list(equal.values())
 
 
@@ -438,7 +441,7 @@ def _draw(probs: Tensor, top_p: float) -> Tensor:
     """One token [rows, 1] from the nucleus of each row of probs [rows, vocabulary], unsorted."""
     cumulative = probs.cumsum(-1)
     point = (1 - torch.rand(len(probs), 1, device=probs.device)) * cumulative[:, -1:]
-    tokens = torch.searchsorted(cumulative, point)
+    tokens = torch.searchsorted(cumulative, point).clamp_(max=probs.shape[1] - 1)  # in case of NaN
     if top_p < 1:
         # A token is outside the nucleus if likelier ones add up to top_p. Then draw among those.
         likelier = torch.gt(probs, probs.gather(1, tokens), out=cumulative).mul_(probs)
@@ -450,20 +453,20 @@ def _draw(probs: Tensor, top_p: float) -> Tensor:
 
 def _extend(rows: list[_Group], logits: Tensor, temperature: float, top_p: float) -> None:
     """Add a token to every sample, from logits [rows, vocabulary]. Each draws independently."""
-    jobs, places = [], []
-    for place, row in enumerate(rows):
-        jobs += row
-        places += [place] * len(row)
+    jobs = [job for row in rows for job in row]
+    places = [place for place, row in enumerate(rows) for _ in row]
     logits = logits.index_select(0, torch.tensor(places, device=logits.device))
     probs = logits.float().div_(temperature or 1).softmax(-1)
     tokens = _draw(probs, top_p) if temperature else probs.argmax(-1, keepdim=True)
     logprobs = probs.gather(1, tokens).log()
     for job, token, logprob in zip(jobs, tokens[:, 0].tolist(), logprobs[:, 0].tolist()):
+        if math.isnan(logprob):
+            raise ValueError("the model's logits are NaN: its weights are damaged or have diverged")
         job.sample.ids.append(token)
         job.sample.logprobs.append(logprob)
 
 
-def _regroup(rows: list[_Group], cache: _Cache, ends: Callable[[_Job], bool]) -> list[_Group]:
+def _regroup(rows: list[_Group], cache: Any, ends: Callable[[_Job], bool]) -> list[_Group]:
     """Drop the jobs that have ended, and fork each row whose jobs drew different tokens."""
     branches = defaultdict(list)
     for parent, row in enumerate(rows):
@@ -489,10 +492,9 @@ def generate(
     max_length: int | None = None,  # of a prompt and its sample together; by default the model's
     cache_tokens: int = 2**16,  # the cache's size (one row, if that is more); other prompts wait
     pack_tokens: int = 512,  # prompts are read this many tokens at a time
-    fast: bool = True,
+    fast: bool = True,  # False: use the model's own forward pass and cache, whatever its family
 ) -> list[Sample]:
     """One sample for each prompt, drawn with torch's global random generator."""
-    check_supported(model.config)
     if temperature < 0 or not 0 < top_p <= 1 or not all(map(len, prompts)):
         raise ValueError(
             "generate needs temperature >= 0, 0 < top_p <= 1 and at least one token in every prompt"
@@ -503,25 +505,27 @@ def generate(
         job.sample.stopped = ids[-1] in stop_ids or bool(stop and stop(ids))
         return job.sample.stopped or len(ids) >= job.room
 
-    max_length = max_length or model.config.max_position_embeddings
+    config = model.config.get_text_config()
+    max_length = max_length or int(getattr(config, "max_position_embeddings", 2**31))
     jobs = []
     for prompt in prompts:
         jobs.append(_Job(list(prompt), room=min(max_new_tokens, max_length - len(prompt))))
     waiting = [job for job in jobs if job.room > 0]
     waiting.sort(key=lambda job: job.prompt)  # so that those with a common prefix are neighbours
-    length = max((len(job.prompt) + job.room for job in waiting), default=1)
-    cache = _Cache(model, cache_tokens, len(waiting), length)
-    head = _fuse([model.lm_head], cache.dtype) if _is_readable(model.lm_head) else model.lm_head
+    fast = fast and has_fast_path(model)
+    cache = (_Cache if fast else _SlowCache)(model, cache_tokens, waiting)
+    was_training = model.training
+    model.eval()  # training mode has dropout, and may turn the model's own cache off
 
     rows: list[_Group] = []
     while rows or waiting:
-        hidden = []
+        logits = []  # each [rows, vocabulary]
         if rows:
-            hidden.append(cache.decode([row[0].sample.ids[-1] for row in rows]))
-        if admitted := _admit(waiting, rows, cache.capacity):
-            hidden.append(cache.prefill([row[0].prompt for row in admitted], pack_tokens))
+            logits.append(cache.decode([row[0].sample.ids[-1] for row in rows]))
+        if (fast or not rows) and (admitted := _admit(waiting, rows, cache.capacity)):
+            logits.append(cache.prefill([row[0].prompt for row in admitted], pack_tokens))
             rows += admitted
-        logits = head(torch.cat(hidden))[:, :vocab_size]  # [rows, vocabulary]
-        _extend(rows, logits, temperature, top_p)
+        _extend(rows, torch.cat(logits)[:, :vocab_size], temperature, top_p)
         rows = _regroup(rows, cache, ends)
+    model.train(was_training)
     return [job.sample for job in jobs]

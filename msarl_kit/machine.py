@@ -3,6 +3,7 @@
 import os
 import shutil
 import subprocess
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -10,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 import torch._dynamo  # torch 2.6 fails if it first imports this under torch.device("meta")
 from torch import nn
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, Conv1D
 
 from msarl_kit.settings import Settings
 
@@ -32,25 +33,17 @@ def pick_device(name: str) -> torch.device:
 
 def check_gpu_is_usable() -> None:
     """Whoever has a GPU, and names neither a preset nor a device, wants no toy on the CPU."""
+    driver_lists_a_gpu = subprocess.getoutput("nvidia-smi -L 2>/dev/null").startswith("GPU")
     if torch.cuda.is_available():
-        try:
+        with suppress(RuntimeError):
             torch.ones(1, device="cuda").add(1).item()  # a wheel may have no kernel for this card
             return
-        except RuntimeError:
-            pass
-    elif os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1") or not _driver_lists_a_gpu():
+    elif os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1") or not driver_lists_a_gpu:
         return
     raise ValueError(
         f"there is a GPU, but torch {torch.__version__} cannot use it: "
         "`FRESH_TORCH=1 bash run.sh` installs one that suits the card, or add --device cpu"
     )
-
-
-def _driver_lists_a_gpu() -> bool:
-    if not shutil.which("nvidia-smi"):
-        return False
-    listing = subprocess.run(["nvidia-smi", "-L"], capture_output=True, text=True)
-    return listing.stdout.startswith("GPU")
 
 
 def has_bf16(device: torch.device) -> bool:
@@ -74,6 +67,17 @@ def free_disk(folder: Path) -> int:
     return shutil.disk_usage(nearest).free
 
 
+def layers_of(model: Any) -> Any:
+    """The stack of layers, whatever the family calls it: the list that holds the most weights."""
+    lists = [part for part in model.get_decoder().modules() if isinstance(part, nn.ModuleList)]
+    return max(lists, key=lambda part: sum(weight.numel() for weight in part.parameters()))
+
+
+def is_linear(module: nn.Module) -> bool:
+    """Conv1D is GPT-2's linear layer. An expert router may subclass Linear, but acts otherwise."""
+    return isinstance(module, nn.Linear | Conv1D) and "Router" not in type(module).__name__
+
+
 class _Size(NamedTuple):
     """Counts of numbers in one agent."""
 
@@ -87,14 +91,14 @@ class _Size(NamedTuple):
 def _size(config: Any, lora: int) -> _Size:
     with torch.device("meta"):
         model = AutoModelForCausalLM.from_config(config)
-    layers = model.model.layers
-    linears = [module for module in layers.modules() if isinstance(module, nn.Linear)]
-    adapters = lora * sum(linear.in_features + linear.out_features for linear in linears)
+    layers, hidden = layers_of(model), config.get_text_config().hidden_size
+    shapes = {name: part.weight.shape for name, part in layers.named_modules() if is_linear(part)}
+    keys = sum(shape[0] for name, shape in shapes.items() if name.endswith(".k_proj"))
     return _Size(
         weights=model.num_parameters(),
-        trained=adapters or model.num_parameters(),
-        cache=2 * len(layers) * layers[0].self_attn.k_proj.out_features,
-        activations=4 * config.intermediate_size + 16 * config.hidden_size,
+        trained=lora * sum(map(sum, shapes.values())) or model.num_parameters(),
+        cache=2 * (keys or len(layers) * hidden),  # at most that, if they go by another name
+        activations=4 * max(map(max, shapes.values())) + 16 * hidden,
         layers=len(layers),
     )
 
@@ -105,9 +109,8 @@ def memory_needed(configs: list[Any], settings: Settings, bf16: bool) -> dict[st
     largest = max(sizes)
     width = 2 if bf16 else 4
     trained = sum(size.trained for size in sizes)
-    frozen = sum(size.weights for size in sizes) if settings.lora else 0
-    if settings.lora and settings.helper in ("", settings.model):
-        frozen = largest.weights  # the two share one base
+    bases = sizes[:1] if settings.helper in ("", settings.model) else sizes  # twins share one
+    frozen = sum(size.weights for size in bases) if settings.lora else 0
     held = {"weights": width * frozen + 4 * trained, "Adam": 8 * trained}
 
     rows = max(settings.questions * settings.m * settings.n, settings.eval_size)
@@ -203,9 +206,9 @@ class Choice(NamedTuple):
 
 
 CHOICES = [
-    Choice("paper", {}, card=75, disk=88),
+    Choice("paper", {}, card=76, disk=88),
     Choice("paper", {"lora": 16, "cache_tokens": 2**18}, card=21, disk=22),  # a "24 GB" card
-    Choice("smol", {"recompute": True}, card=7, disk=8),  # unless `recomputes` finds room
+    Choice("places", {"recompute": True}, card=8, disk=8),  # unless `recomputes` finds room
     Choice("tiny", {}, card=0, disk=0),
 ]
 
@@ -217,4 +220,12 @@ def choose(card: float, disk: float) -> tuple[Choice, str]:
     chosen = next(choice for choice in allowed if choice.disk <= disk)
     if chosen != allowed[0]:
         reason += f", but the disk has {disk:.0f} GiB and a larger run needs {allowed[0].disk}"
+    bf16 = has_bf16(pick_device("auto"))
+    if "lora" in chosen.changes and not bf16:  # fp32 doubles the weights and the cache
+        chosen = chosen._replace(changes={"lora": 16, "cache_tokens": 2**16})
+    if chosen.preset != "paper" and card >= (9 if bf16 else 18):
+        reason += (
+            f". With {CHOICES[1].disk} GiB of disk, this GPU can also train the paper's models: "
+            "`bash run.sh --preset paper --lora 16 --cache-tokens 65536`"
+        )
     return chosen, reason

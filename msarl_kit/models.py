@@ -2,6 +2,7 @@
 
 import copy
 import math
+from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
@@ -9,10 +10,9 @@ import torch
 import transformers
 from safetensors import SafetensorError
 from torch import Tensor, nn
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, Conv1D
 
-from generate import check_supported
-from msarl_kit import machine, toy
+from msarl_kit import gate, machine, toy
 from msarl_kit.settings import Settings
 from rollout import MATHS, Agent, Task, Team
 from sandbox import Sandbox
@@ -21,13 +21,14 @@ from sandbox import Sandbox
 class LoRA(nn.Module):
     """y = W x + B A x, with W frozen. B starts at zero, so training starts from the base model."""
 
-    def __init__(self, base: nn.Linear, rank: int) -> None:
+    def __init__(self, base: Any, rank: int) -> None:
         super().__init__()
+        self.base, self.flipped = base, isinstance(base, Conv1D)  # GPT-2's layer stores W^T
+        outputs, inputs = (base.weight.T if self.flipped else base.weight).shape
         like: dict[str, Any] = dict(device=base.weight.device, dtype=torch.float32)
-        bound = 1 / math.sqrt(base.in_features)
-        self.base = base
-        self.a = nn.Parameter(torch.empty(rank, base.in_features, **like).uniform_(-bound, bound))
-        self.b = nn.Parameter(torch.zeros(base.out_features, rank, **like))
+        bound = 1 / math.sqrt(inputs)
+        self.a = nn.Parameter(torch.empty(rank, inputs, **like).uniform_(-bound, bound))
+        self.b = nn.Parameter(torch.zeros(outputs, rank, **like))
 
     def forward(self, x: Tensor) -> Tensor:
         return self.base(x) + x @ self.a.T @ self.b.T
@@ -35,16 +36,21 @@ class LoRA(nn.Module):
     def merged(self) -> Tensor:
         """W + B A. In fp32, because bf16 rounds a small update away."""
         with torch.autocast(self.a.device.type, enabled=False):
-            return self.base.weight.float() + self.b @ self.a
+            change = self.b @ self.a
+        return self.base.weight.float() + (change.T if self.flipped else change)
+
+    # Some models, such as Mamba, read a layer's weight instead of calling it.
+    weight = property(merged)
+    bias = property(lambda self: self.base.bias)
 
 
 def _with_adapters(base: Any, rank: int) -> Any:
     """A model with adapters of its own, whose frozen weights are the very tensors of `base`."""
     shared = {id(weight): weight for weight in base.parameters()}
     model = copy.deepcopy(base.requires_grad_(False), memo=shared)
-    for parent in list(model.model.layers.modules()):
+    for parent in list(machine.layers_of(model).modules()):
         for name, child in list(parent.named_children()):
-            if isinstance(child, nn.Linear):
+            if machine.is_linear(child):
                 setattr(parent, name, LoRA(child, rank))
     return model
 
@@ -64,12 +70,19 @@ def describe(name: str) -> tuple[Any, Any]:
     is_path = name.startswith((".", "/")) or len(path.parts) > 2
     if not path.exists() and (is_path or (path.parent.name and path.parent.is_dir())):
         raise ValueError(f"there is no run or model at {name}")
+    if (path / "adapter_config.json").exists() and not any(path.glob("model*.safetensors")):
+        raise ValueError(
+            f"{name} is a PEFT adapter, not a whole model: merge it with peft's "
+            f"AutoPeftModelForCausalLM.from_pretrained({name!r}).merge_and_unload(), "
+            "then save that model and its tokenizer to one folder"
+        )
     try:
         config = AutoConfig.from_pretrained(name, trust_remote_code=False)
-        check_supported(config)
         tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
     except (OSError, ValueError) as error:
         raise _cannot_load(name, error) from error
+    if type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
+        raise _cannot_load(name, f"{config.model_type} is not a causal language model")
     if not tokenizer.chat_template or tokenizer.eos_token_id is None:
         raise ValueError(
             f"the model {name} has no chat template or no end token: use its instruct version"
@@ -110,11 +123,11 @@ def _load_weights(name: str, config: Any, dtype: torch.dtype) -> Any:
         "missing": found["missing_keys"],
         "of the wrong shape": [key for key, *_ in found["mismatched_keys"]],
         "left over": [key for key in found["unexpected_keys"] if key.startswith("model.layers.")],
+        "NaN or infinite": [key for key, x in model.named_parameters() if not x.sum().isfinite()],
     }
     for fault, keys in misfits.items():
         if keys:
-            cause = f"{len(keys)} tensor(s) are {fault}, such as {min(keys)}"
-            raise _cannot_load(name, f"its weights do not fit its config: {cause}")
+            raise _cannot_load(name, f"{len(keys)} of its tensors are {fault}, such as {min(keys)}")
     return model
 
 
@@ -131,7 +144,7 @@ def load_team(
     dtype = torch.bfloat16 if bf16 and not trains_every_weight else torch.float32
 
     torch.manual_seed(settings.seed)
-    agents = []
+    agents: list[Agent] = []
     bases: dict[str, Any] = {}
     for name in names_in(settings):
         config, tokenizer = describe(name)
@@ -140,35 +153,32 @@ def load_team(
         model = bases[name]
         if training and settings.lora:
             model = _with_adapters(model, settings.lora)
-        agents.append(Agent(model, tokenizer, bf16=bf16, thinking=settings.thinking))
+        agent = Agent(model, tokenizer, bf16=bf16, thinking=settings.thinking)
+        was_checked = agents and name == settings.model  # the Helper starts as the Reasoner's twin
+        agent.fast = agents[0].fast if was_checked else gate.passes(agent, name, settings, training)
+        agents.append(agent)
 
-    team = Team(
-        reasoner=agents[0],
-        helper=agents[-1] if settings.mode == "msarl" else None,
-        sandbox=sandbox,
-        task=task,
-        max_calls=settings.max_calls,
-        temperature=settings.temperature,
-        top_p=settings.top_p,
-        turn_tokens=settings.turn_tokens,
-        helper_tokens=settings.helper_tokens,
-        context=settings.context,
-        cache_tokens=settings.cache_tokens,
-        pack_tokens=settings.pack_tokens,
-    )
+    # A Team's limits, such as `context`, are the settings of the same names.
+    names = {field.name for field in fields(Team)}
+    limits: Any = {name: value for name, value in vars(settings).items() if name in names}
+    helper = agents[-1] if settings.mode == "msarl" else None
+    team = Team(**limits | dict(reasoner=agents[0], helper=helper, sandbox=sandbox, task=task))
     return team.without_tool() if settings.mode == "cot" else team
 
 
 @torch.no_grad()
 def plain_weights(agent: Agent) -> dict[str, Tensor]:
     """In fp32 on the CPU, under transformers' names, with any adapters merged."""
-    weights = {}
-    for name, weight in agent.model.named_parameters():
-        weights[name.replace(".base.", ".")] = weight.to("cpu", torch.float32)
-    for name, module in agent.model.named_modules():
+    model, weights = agent.model, {}
+    saved = model.state_dict()  # it names the buffers that belong in a checkpoint
+    for name, weight in [*model.named_parameters(), *model.named_buffers()]:
+        dtype = torch.float32 if weight.is_floating_point() else weight.dtype
+        if name in saved:
+            weights[name.replace(".base.", ".")] = weight.to("cpu", dtype)
+    for name, module in model.named_modules():
         if isinstance(module, LoRA):
-            change = weights.pop(f"{name}.b") @ weights.pop(f"{name}.a")
-            weights[f"{name}.weight"] = weights[f"{name}.weight"] + change
+            del weights[f"{name}.a"], weights[f"{name}.b"]
+            weights[f"{name}.weight"] = module.merged().cpu()
     return weights
 
 

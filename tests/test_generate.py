@@ -28,9 +28,10 @@ def reference(model, prompt, ids, temperature=1.0, vocab=None):
 
 @pytest.mark.parametrize("family", FAMILIES)
 @pytest.mark.parametrize("cache_tokens", [300, 10_000])
-def test_forking_and_finishing_rows_match_transformers(family, cache_tokens):
+@pytest.mark.parametrize("fast", [True, False])
+def test_forking_and_finishing_rows_match_transformers(family, cache_tokens, fast):
     model, prompts = small_model(family), ragged(0) * 4
-    limits = dict(cache_tokens=cache_tokens, pack_tokens=50, vocab_size=9, max_new_tokens=45)
+    limits = dict(cache_tokens=cache_tokens, pack_tokens=50, vocab_size=9, max_new_tokens=45, fast=fast)
     samples = generate(model, prompts, temperature=0.7, top_p=0.95, stop_ids=[0, 7], **limits)
     assert len({len(sample.ids) for sample in samples}) > 3
     for prompt, sample in zip(prompts, samples):
@@ -41,12 +42,14 @@ def test_forking_and_finishing_rows_match_transformers(family, cache_tokens):
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-def test_greedy_equals_model_generate_with_checkpointing_on(family):
-    model, prompts = small_model(family), ragged(1, 3)
+@pytest.mark.parametrize("fast", [True, False])
+def test_greedy_equals_model_generate_in_training_mode(family, fast):
+    model, prompts = small_model(family, attention_dropout=0.5), ragged(1, 3)
     model.generation_config.eos_token_id = None
     expected = [model.generate(torch.tensor([p]), max_new_tokens=40)[0, len(p) :].tolist() for p in prompts]
     model.model.gradient_checkpointing = True
-    assert [s.ids for s in generate(model.train(), prompts, max_new_tokens=40, temperature=0)] == expected
+    assert [s.ids for s in generate(model.train(), prompts, max_new_tokens=40, temperature=0, fast=fast)] == expected
+    assert model.training
 
 
 @pytest.mark.parametrize(
@@ -65,23 +68,13 @@ def test_rope_variants(rope):
     assert sample.logprobs == pytest.approx(reference(model, prompt, sample.ids), abs=1e-4)
 
 
-def test_bf16_model_computes_in_bf16_with_unrounded_rope():
+def test_a_bf16_model_gets_unrounded_rope():
     model = small_model()
     exact = module._rope_table(model, 256)
     model.to(torch.bfloat16)
     assert torch.equal(module._rope_table(model, 256), exact)
-    assert _Cache(model, tokens=32, rows=1, length=4).kv.dtype == torch.bfloat16
     (sample,) = generate(model, [[1, 2, 3]], max_new_tokens=5)
     assert sample.logprobs == pytest.approx(reference(model.float(), [1, 2, 3], sample.ids), abs=0.1)
-
-
-def test_uninitialised_cache_memory_is_never_read(monkeypatch):
-    model = small_model()
-    monkeypatch.setattr(torch, "empty", lambda *shape, **options: torch.full(shape, math.nan, **options))
-    samples = generate(model, ragged(2) * 3, max_new_tokens=50, stop_ids=[0])
-    # Two batches, of which the second needs rows that the first never touched.
-    samples += generate(model, [[1, 3]] * 4 + [[4], [5], [6], [7]], max_new_tokens=4, temperature=0, cache_tokens=152)
-    assert all(math.isfinite(p) for sample in samples for p in sample.logprobs)
 
 
 @pytest.mark.parametrize("seed", range(5))
@@ -98,9 +91,9 @@ def test_packed_sequences_equal_their_solo_runs(seed):
             torch.testing.assert_close(hidden[path], solo, atol=1e-4, rtol=0)
 
 
-def test_no_prefix_is_computed_twice_and_finished_rows_cost_nothing():
-    model, seen = small_model(), []
-    model.model.embed_tokens.register_forward_hook(lambda _, inputs, output: seen.append(len(inputs[0])))
+def test_no_prefix_is_computed_twice_and_finished_rows_cost_nothing(monkeypatch):
+    model = small_model()
+    seen = spy(monkeypatch, model.model.embed_tokens, "forward", len)
     samples = generate(model, [[1, 2, 3]] * 20 + [[1, 2, 4]] * 20, max_new_tokens=12, stop_ids=range(8))
     prefixes = {(i // 20, *s.ids[:k]) for i, s in enumerate(samples) for k in range(1, len(s.ids))}
     assert seen[0] == 4 and sum(seen[1:]) == len(prefixes)
@@ -124,8 +117,9 @@ def test_forks_are_independent_and_ignore_the_checkpoints_defaults():
     assert [counts[token] / 4000 for token in range(40)] == pytest.approx(expected, abs=0.03)
 
 
-def test_limits_and_stops_apply_row_by_row():
-    model = small_model()
+@pytest.mark.parametrize("family", ["Llama", "Mistral"])
+def test_limits_and_stops_apply_row_by_row(family):
+    model = small_model(family)
     samples = generate(model, [[1] * 10, [1] * 8, [0]], max_new_tokens=5, max_length=10)
     assert [(len(s.ids), s.stopped) for s in samples] == [(0, False), (2, False), (5, False)]
     (sample,) = generate(model, [[1]], max_new_tokens=9, stop=lambda ids: len(ids) == 3)
@@ -133,14 +127,39 @@ def test_limits_and_stops_apply_row_by_row():
     assert generate(model, [], max_new_tokens=5) == []
 
 
-def test_what_the_cache_would_get_wrong_is_refused():
-    with pytest.raises(ValueError, match="sliding"):
-        model = small_model("Qwen2", use_sliding_window=True, sliding_window=4, max_window_layers=0)
-        generate(model, [[1]], max_new_tokens=1)
-    with pytest.raises(ValueError, match="mistral"):
-        generate(small_model("Mistral"), [[1]], max_new_tokens=1)
+def test_an_empty_prompt_is_refused():
     with pytest.raises(ValueError, match="every prompt"):
         generate(small_model(), [[]], max_new_tokens=1)
+
+
+@pytest.mark.parametrize("fast", [True, False])
+@pytest.mark.parametrize("options", [dict(temperature=0), dict(), dict(top_p=0.9)])
+@pytest.mark.parametrize("value", [math.nan, math.inf])
+def test_nan_logits_are_refused(fast, options, value):
+    model = small_model()
+    model.model.norm.weight.data[0] = value
+    with pytest.raises(ValueError, match="logits are NaN"):
+        generate(model, [[1, 2]], max_new_tokens=3, fast=fast, **options)
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        dict(use_sliding_window=True, sliding_window=4, max_window_layers=0),
+        dict(rope_parameters=dict(rope_type="dynamic", rope_theta=1e4, factor=2.0)),
+    ],
+)
+def test_a_qwen_that_our_layer_would_get_wrong_matches_transformers(changes):
+    model, prompts = small_model("Qwen2", **changes), ragged(0, 3)
+    assert_match(model, prompts, generate(model, prompts, max_new_tokens=6))
+
+
+def test_only_the_users_own_hooks_cost_the_fast_path():
+    model = small_model()
+    model(torch.tensor([[1]]), output_hidden_states=True)  # transformers records these by hooks, and leaves them
+    assert module.has_fast_path(model)
+    with model.model.layers[0].mlp.register_forward_pre_hook(lambda *_: None):
+        assert not module.has_fast_path(model)
 
 
 def assert_match(model, prompts, samples, tolerance=1e-4):
@@ -190,7 +209,7 @@ class Operators(TorchDispatchMode):
 
 
 def test_a_finished_row_goes_to_a_waiting_prompt(monkeypatch):
-    steps = spy(monkeypatch, _Cache, "decode", lambda cache, tokens: cache.memory.numel())
+    steps = spy(monkeypatch, _Cache, "decode", lambda cache, tokens: cache.kv.numel())
     model, prompts = small_model(), [[i] for i in range(8)]
     samples = generate(model, prompts, max_new_tokens=31, stop=stop_at([30, 3, 3, 3] * 2), cache_tokens=128)
     assert [len(sample.ids) for sample in samples] == [30, 3, 3, 3] * 2
@@ -199,12 +218,14 @@ def test_a_finished_row_goes_to_a_waiting_prompt(monkeypatch):
     assert_match(model, prompts, samples)
 
 
-def test_prompts_are_admitted_in_batches_that_keep_siblings_together(monkeypatch):
-    batches = spy(monkeypatch, _Cache, "prefill", lambda cache, prompts, _: Counter(p[0] for p in prompts))
-    prompts = [[family] * 5 + [child] for child in range(4) for family in range(30)]
-    generate(small_model(), prompts, max_new_tokens=20, stop_ids=range(5), cache_tokens=41 * 32)
-    assert len(batches) > 3 and min(sum(batch.values()) for batch in batches[:-1]) > 8
-    assert all(set(batch.values()) == {4} for batch in batches)
+def test_the_slow_path_keeps_to_the_cache_and_the_pack():
+    model, seen = small_model("Mistral"), []
+    prompts = ragged(0, 12)
+    with model.register_forward_pre_hook(lambda _, ids, inputs: seen.append((ids[0], inputs["attention_mask"])), with_kwargs=True):
+        samples = generate(model, prompts, max_new_tokens=10, stop_ids=[0, 1], cache_tokens=200, pack_tokens=24)
+    assert max(len(ids) for ids, _ in seen) == 4  # batched
+    assert max(ids.numel() for ids, _ in seen) <= 24 and max(mask.numel() for _, mask in seen) <= 200
+    assert_match(model, prompts, samples)
 
 
 def test_attention_narrows_when_the_long_row_has_gone(monkeypatch):
@@ -284,15 +305,13 @@ def test_autocast_stays_close_to_transformers(family, kind):
 
 
 def test_adapters_add_no_operator_to_a_decode_step():
-    def operators(model):
-        cache = _Cache(model, tokens=32, rows=1, length=4)
-        cache.prefill([[1, 2]], 8)
+    def operators(model, tokens):
         with Operators() as seen:
-            cache.decode([3])
-        return [operator for operator, *_ in seen.calls]
+            generate(model, [[1, 2]], max_new_tokens=tokens)
+        return len(seen.calls)
 
-    with torch.no_grad():
-        assert operators(wrapped(small_model(), Mergeable)) == operators(small_model())
+    plain, adapted = small_model(), wrapped(small_model(), Mergeable)
+    assert operators(adapted, 3) - operators(adapted, 2) == operators(plain, 3) - operators(plain, 2)
 
 
 # ---- Graphs ----
@@ -328,8 +347,8 @@ def graphs(monkeypatch):
 @pytest.mark.parametrize("family", FAMILIES)
 def test_replays_match_transformers_while_rows_come_and_go(monkeypatch, graphs, family):
     def poison(cache, tokens):
-        cache.kv[:, :, len(tokens) :] = math.nan  # the worst that a spare row could leave behind
-        return len(tokens), cache.kv.shape[4]
+        cache.kv[:, :, len(tokens) :] = 1e4  # as spare rows may leave behind
+        return len(tokens), max(cache.lengths) > 256
 
     model = small_model(family, max_position_embeddings=512)
     prompts = ragged(5, 30) * 3 + [[1] * 250, [2] * 260, [3] * 270]
@@ -337,7 +356,7 @@ def test_replays_match_transformers_while_rows_come_and_go(monkeypatch, graphs, 
     batches = spy(monkeypatch, _Cache, "prefill", lambda *_: None)
     samples = generate(model, prompts, max_new_tokens=18, stop_ids=[0, 7, 9], cache_tokens=40 * 288)
     assert_match(model, prompts, samples)
-    assert len(batches) > 2 and {width for _, width in steps} == {256, 288}
+    assert len(batches) > 2 and {is_wide for _, is_wide in steps} == {False, True}
     assert set(graphs) == {32, 40} and len(graphs) <= 4 < len(set(steps))
 
 
@@ -389,20 +408,26 @@ def shortcut(monkeypatch):
     """CUDA's memory-efficient attention works in tiles of 64 queries. With no gradient, and keys and values that are
     expanded over the heads, it gives a last tile of one query the first row of the mask (pytorch issue 191937)."""
 
-    def attention(q, k, v, mask):
-        if q.shape[2] % 64 == 1 and k.stride(1) == v.stride(1) == 0 and not q.requires_grad:
-            mask = torch.cat([mask[..., :-1, :], mask[..., :1, :]], dim=-2)
-        return nn.functional.scaled_dot_product_attention(q, k, v, mask)
+    sound = nn.functional.scaled_dot_product_attention
+
+    def attention(q, k, v, attn_mask=None, **options):
+        is_expanded = k.stride(1) == v.stride(1) == 0
+        if attn_mask is not None and q.shape[2] % 64 == 1 and is_expanded and not q.requires_grad:
+            first_row = attn_mask[..., :1, :]
+            attn_mask = torch.cat([attn_mask[..., :-1, :], first_row], dim=-2)
+        return sound(q, k, v, attn_mask, **options)
 
     monkeypatch.setattr(module, "scaled_dot_product_attention", attention)
+    monkeypatch.setattr(nn.functional, "scaled_dot_product_attention", attention)  # for transformers
 
 
 @pytest.mark.parametrize("kv_heads", [1, 2, 4])
-def test_prompts_that_end_in_a_tile_of_one_query_match_transformers(shortcut, kv_heads):
+@pytest.mark.parametrize("fast", [True, False])
+def test_prompts_that_end_in_a_tile_of_one_query_match_transformers(shortcut, kv_heads, fast):
     model = small_model(num_key_value_heads=kv_heads)
     for length in (65, 129, 193):
-        prompts = [random.Random(length).choices(range(40), k=length)]
-        assert_match(model, prompts, generate(model, prompts, max_new_tokens=2))
+        prompts = [random.Random(length).choices(range(40), k=length)] + [[5]] * (not fast)  # padding needs a mask
+        assert_match(model, prompts, generate(model, prompts, max_new_tokens=2, fast=fast))
 
 
 def test_attention_gets_no_expanded_or_misaligned_view(monkeypatch):

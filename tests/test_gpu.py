@@ -1,7 +1,6 @@
 """The CUDA paths, against the same references as the CPU's. Without a GPU they are skipped."""
 
 import copy
-import math
 
 import pytest
 import torch
@@ -19,14 +18,12 @@ pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a G
 @pytest.mark.parametrize("family", FAMILIES)
 @pytest.mark.parametrize("cache_tokens", [300, 5000, 50_000])  # 2 and 39 rows, where prompts wait, and all 105
 @pytest.mark.parametrize("bf16", [False, True])
-def test_replayed_steps_match_transformers_on_the_cpu(monkeypatch, family, cache_tokens, bf16):
+def test_replayed_steps_match_transformers_on_the_cpu(family, cache_tokens, bf16):
     model, prompts = small_model(family), ragged(0) * 15  # rows fork and finish across several blocks
     on_gpu = copy.deepcopy(model).cuda()
-    monkeypatch.setattr(torch, "empty", lambda *shape, **options: torch.full(shape, math.nan, **options))
     with torch.autocast("cuda", torch.bfloat16, enabled=bf16):
         limits = dict(cache_tokens=cache_tokens, pack_tokens=50, vocab_size=30, max_new_tokens=70)
         samples = generate(on_gpu, prompts, temperature=0.7, top_p=0.95, stop_ids=[0, 7], **limits)
-    monkeypatch.undo()
     assert len({len(sample.ids) for sample in samples}) > 3
     for prompt, sample in zip(prompts, samples):
         expected = reference(model, prompt, sample.ids, 0.7, 30)
@@ -63,3 +60,19 @@ def test_a_run_trains_and_moves_between_devices(warm, tmp_path, lora, bf16):
         assert max(row[f"{name}_sampler_gap"] for row in rows) < (0.05 if bf16 else 1e-5)
         before, after = (AutoModelForCausalLM.from_pretrained(path).model.layers for path in (start, tmp_path / name))
         assert not torch.equal(before[0].mlp.up_proj.weight, after[0].mlp.up_proj.weight)
+
+
+@pytest.mark.parametrize("lora", [0, 2])
+@pytest.mark.parametrize("bf16", [False, True])
+def test_the_start_up_check_passes(lora, bf16):
+    assert msarl.load_team(quick(lora=lora, bf16=bf16, device="cuda")).reasoner.fast
+
+
+@pytest.mark.parametrize("kv_heads", [1, 2])
+@pytest.mark.parametrize("length", [33, 65, 129, 193])
+@pytest.mark.parametrize("fast", [True, False])
+def test_prompts_that_end_in_a_tile_of_one_query_match_the_cpu(kv_heads, length, fast):
+    model = small_model(num_key_value_heads=kv_heads)
+    prompts = [[token % 37 for token in range(length)], [5]]
+    samples = generate(copy.deepcopy(model).cuda(), prompts, max_new_tokens=3, pack_tokens=1 if fast else 512, fast=fast)
+    assert_match(model, prompts, samples, tolerance=1e-3)

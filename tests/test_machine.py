@@ -1,6 +1,7 @@
 """What cannot fit fails before any weights load."""
 
 import os
+from contextlib import nullcontext
 from dataclasses import replace
 
 import pytest
@@ -39,11 +40,28 @@ def test_the_sums_for_the_papers_model():
 
 
 @pytest.mark.parametrize("choice, config, download", list(zip(machine.CHOICES, [QWEN, QWEN, SMOL], [2.9, 2.9, 0.3])))
-def test_each_choice_fits_the_card_and_disk_that_it_is_picked_for(card, choice, config, download):
-    card(choice.card, bf16=choice.preset == "paper")
+def test_each_choice_fits_the_disk_that_it_is_picked_for(choice, config, download):
     settings = msarl.preset(choice.preset, **choice.changes)
-    machine.check_memory([config] * 2, settings)
     assert choice.disk - 1.5 < machine.disk_needed([config] * 2, settings) / GIB + download <= choice.disk
+
+
+@pytest.mark.parametrize("bf16", [False, True])
+@pytest.mark.parametrize("gib", [choice.card for choice in machine.CHOICES[:-1]] + [23.5])
+def test_whatever_is_picked_passes_the_memory_check(card, gib, bf16):
+    card(gib, bf16)
+    choice, _ = machine.choose(gib, 500)
+    configs, settings = [QWEN if choice.preset == "paper" else SMOL] * 2, msarl.preset(choice.preset, **choice.changes)
+    machine.check_memory(configs, replace(settings, recompute=machine.recomputes(configs, settings)))
+
+
+@pytest.mark.parametrize("gib, bf16, told", [(8, True, False), (9, True, True), (17, False, False), (18, False, True)])
+def test_a_small_card_that_could_hold_the_papers_pair_is_told_how(card, gib, bf16, told):
+    card(gib, bf16)
+    choice, reason = machine.choose(gib, 500)
+    assert choice.preset == "places"
+    assert ("`bash run.sh --preset paper --lora 16 --cache-tokens 65536`" in reason) == told
+    with nullcontext() if told else pytest.raises(ValueError, match="this needs"):
+        machine.check_memory([QWEN] * 2, msarl.preset("paper", lora=16, cache_tokens=65536))
 
 
 def test_too_little_memory_names_flags_that_fit(card):
@@ -62,7 +80,7 @@ def test_the_choice_follows_the_card_and_the_disk():
     machines = [(0, 500), (12, 500), (22, 500), (79, 500), (79, 60), (79, 10), (79, 1)]
     picks = [machine.choose(*each)[0] for each in machines]
     assert [pick.preset + "+" * ("lora" in pick.changes) for pick in picks] == [
-        "tiny", "smol", "paper+", "paper", "paper+", "smol", "tiny",
+        "tiny", "places", "paper+", "paper", "paper+", "places", "tiny",
     ]  # fmt: skip
     assert (picks[1].changes, picks[0].changes, picks[3].changes) == ({"recompute": True}, {}, {})
     assert "the disk has 60 GiB and a larger run needs 88" in machine.choose(79, 60)[1]
@@ -70,7 +88,7 @@ def test_the_choice_follows_the_card_and_the_disk():
 
 def test_an_unfinished_run_keeps_its_choice(tmp_path, monkeypatch, card):
     monkeypatch.chdir(tmp_path)
-    command("train", "--preset", "tiny", *flags(QUICK), "--out", "runs/smol")
+    command("train", "--preset", "tiny", *flags(QUICK), "--out", "runs/places")
     card(79)
     monkeypatch.setattr(machine, "pick_device", lambda name: torch.device("cuda"))
 
@@ -78,9 +96,9 @@ def test_an_unfinished_run_keeps_its_choice(tmp_path, monkeypatch, card):
         monkeypatch.setattr(machine, "free_disk", lambda folder: disk * GIB)
         return cli._choose("auto", None)[0].preset
 
-    assert (picked(1), picked(500)) == ("smol", "paper")
-    (tmp_path / "runs/smol/metrics.jsonl").write_text('{"step": 1}\n')
-    assert picked(500) == "smol"
+    assert (picked(1), picked(500)) == ("places", "paper")
+    (tmp_path / "runs/places/metrics.jsonl").write_text('{"step": 1}\n')
+    assert picked(500) == "places"
 
 
 @pytest.mark.parametrize("lacking, cause", [("free_disk", "GiB of disk"), ("memory_of", "a tenth to spare")])
