@@ -8,7 +8,7 @@ from dataclasses import replace
 import numpy
 import pytest
 import transformers
-from conftest import DATA, quick, qwen_like, save_problems
+from conftest import DATA, ROOT, quick, qwen_like, save_problems
 
 import msarl
 from msarl_kit import lessons, scores, transcripts
@@ -183,3 +183,33 @@ def test_a_bad_function_call_gets_a_reply_to_learn_from(scripted, calls, reply):
 def test_a_template_that_hides_the_functions_is_refused(scripted):
     with pytest.raises(ValueError, match="shows no functions"):
         rollout(scripted(lambda text: "", task=msarl.function_task([add], prompt="")), [Problem("q", "9")])
+
+
+def in_the_docs(heading):
+    """What the first code block under a heading of docs/python.md defines."""
+    section = (ROOT / "docs/python.md").read_text(encoding="utf-8").partition(f"## {heading}\n")[2]
+    names = {"msarl": msarl}
+    exec(MATHS.find_call(section), names)
+    return names
+
+
+def test_the_docs_notebook_keeps_variables_between_calls(scripted):
+    cells = ["x = 6\nprint('one')\n1 / 0", "def times(y):\n    return x * y", "times(7)"]
+    names = in_the_docs("A tool that knows its problem")
+
+    def reasoner(text):
+        return [*(f"```python\n{cell}\n```" for cell in cells), "\\boxed{42}"][text.count("```output")]
+
+    with names["sandbox"]:
+        (leaf,) = rollout(scripted(reasoner, task=names["TASK"], max_calls=3), [Problem("q", "42")])
+    assert [text for who, text in leaf.turns if who == "tool"][1:] == ["", "42"]
+
+
+def test_the_docs_other_tasks_work_as_they_say():
+    animals = in_the_docs("Add a tool")["TASK"]
+    worked = Problem("7?", "owl", transcript="<find>7</find> <found>a red owl</found> owl. <answer>owl</answer>")
+    (example,) = transcripts.usable("docs", [worked], animals, max_calls=1)
+    assert example.outputs == animals.tool(["7"])
+    assert transcripts.share(example.turns[1], "a red owl", animals) == (["owl. "], "<answer>owl</answer>")
+    prices = in_the_docs("The model's own function calling")["TASK"]
+    assert prices.tool(['{"name": "price_of", "arguments": {"item": "fig"}}']) == ["9"]
