@@ -1,3 +1,4 @@
+import functools
 import json
 import os
 import sys
@@ -17,13 +18,14 @@ ROOT = Path(__file__).parents[1]
 CLI = [sys.executable, str(ROOT / "msarl.py")]
 DATA = Path(os.environ.get("MSARL_DATA") or ROOT.parent / "shared" / "data")
 torch.set_num_threads(1)
+toy.problems = functools.cache(toy.problems)
 
 AGENTS = dict(model=str(ROOT / "docs/agents/reasoner"), helper=str(ROOT / "docs/agents/helper"))
 
 # A run of a second or two. Its agents learn nothing useful, so `length_reward` gives them something to chase.
 QUICK = dict(
     steps=2, questions=3, m=2, n=2, eval_size=4, warm_steps=3, helper_warm_steps=3, turn_tokens=20, helper_tokens=6,
-    eval_every=0, save_every=1, device="cpu",
+    eval_every=0, save_every=1, device="cpu", train_data="toy_dev", warm_data="toy_dev",
 )  # fmt: skip
 
 
@@ -92,6 +94,13 @@ def qwen_like():
         "{% endfor %}{% if add_generation_prompt %}<|go|>assistant:{% endif %}"
     )
     return tokenizer
+
+
+@pytest.fixture(autouse=True)
+def curves_only_where_asked(request, monkeypatch):
+    """Drawing takes longer than a quick run, so only a test that is marked `draws` does it."""
+    if not request.node.get_closest_marker("draws"):
+        monkeypatch.setattr("msarl_kit.pictures.curves", lambda folders, path: True)
 
 
 @pytest.fixture(scope="session")

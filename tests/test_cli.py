@@ -77,6 +77,7 @@ def test_a_preset_adapts_what_is_not_named():
     assert msarl.preset("tiny", mode="tool", warm_steps=5).warm_steps == 5
 
 
+@pytest.mark.draws
 def test_every_command_works_on_a_run(warm, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     command("train", "--preset", "tiny", *flags(QUICK | warm), "--otc")
@@ -107,6 +108,7 @@ def test_every_command_works_on_a_run(warm, tmp_path, monkeypatch, capsys):
         assert (tmp_path / picture).read_bytes().startswith(b"\x89PNG")
 
 
+@pytest.mark.draws
 def test_training_works_without_matplotlib(tmp_path, monkeypatch, capsys):
     monkeypatch.setitem(sys.modules, "matplotlib.figure", None)
     command("train", "--preset", "tiny", "--out", tmp_path, *flags(QUICK))

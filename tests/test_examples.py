@@ -30,6 +30,7 @@ from data import Problem
 from rollout import Call, Leaf, Row, rollout
 
 WARM = AGENTS | dict(warm_steps=0, helper_warm_steps=0, turn_tokens=40, helper_tokens=20)
+SMALL = {key: value for key, value in QUICK.items() if not key.endswith("_data")}
 MODULES = {path.stem for path in ROOT.glob("*.py")}
 
 
@@ -67,7 +68,7 @@ def test_sql_trains_and_every_command_honours_its_task(tmp_path, monkeypatch, ca
     monkeypatch.chdir(tmp_path)
     task = ["--task", ROOT / "examples/sql.py"]
     toy = dict(model="toy", bf16=False, turn_tokens=60, warm_steps=90, warm_lr=6e-3, lr=1e-4, eval_size=6, otc="group")
-    example("sql")["main"](tmp_path, **QUICK | toy)
+    example("sql")["main"](tmp_path, **SMALL | toy)
     last = metrics(tmp_path / "run")[-1]
     assert last["accuracy"] > 0.5 and last["tool_calls"] == 1
     assert "sql.py" not in (tmp_path / "run/run.json").read_text()
@@ -122,7 +123,7 @@ def test_functions_solves_a_problem_in_two_calls_and_trains(tmp_path, scripted, 
     monkeypatch.undo()  # the real sampler
     qwen_like().save_pretrained(tmp_path / "model")
     small_model(vocab_size=160, max_position_embeddings=1024).save_pretrained(tmp_path / "model")
-    functions["main"](tmp_path / "run", model=str(tmp_path / "model"), **QUICK | dict(warm_steps=0, steps=1))
+    functions["main"](tmp_path / "run", model=str(tmp_path / "model"), **SMALL | dict(warm_steps=0, steps=1))
     assert [row["split"] for row in metrics(tmp_path / "run")] == ["eval", "train", "eval"]
 
 
@@ -181,7 +182,7 @@ def test_search_runs_on_articles_that_it_keeps_apart(tmp_path, monkeypatch, argu
     monkeypatch.setenv("MSARL_DATA", str(tmp_path))
     search = example("search")
     args = search["parser"]().parse_args([*arguments.split(), "--out", str(tmp_path / "run")])
-    search["main"](args, model="toy", **QUICK)
+    search["main"](args, model="toy", **SMALL)
     assert [row["split"] for row in metrics(tmp_path / "run")] == ["eval", "train", "train", "eval"]
     trained_on = set(re.findall(r"truth \| (P\d+)", "".join(path.read_text() for path in tmp_path.glob("run/trees/*"))))
     held_out = {json.loads(line)["gold"] for line in (tmp_path / "run/eval/step_0.jsonl").read_text().splitlines()}

@@ -4,6 +4,7 @@ import csv
 import json
 import re
 
+import pytest
 from conftest import QUICK, ROOT, command, flags, metrics
 
 import msarl
@@ -52,9 +53,10 @@ def test_the_examples_are_right_and_mostly_look_up_what_is_stated():
     assert len(examples) == 20 and sorted(skipped) == [0] * 6 + [1] * 2
 
 
+@pytest.mark.draws
 def test_every_command_knows_the_task_and_the_levels_are_shown(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
-    toy = dict(model="toy", eval_size=12, warm_steps=30, warm_batch=2, warm_lr=6e-3, turn_tokens=50, max_calls=1)
+    toy = dict(model="toy", train_data="places_train", warm_data="places_examples", eval_size=12, warm_steps=30, warm_batch=2, warm_lr=6e-3, turn_tokens=50, max_calls=1)
     command("train", "--preset", "places", *flags(QUICK | toy), "--no-bf16", "--shared")
     command("train", "--out", "runs/places", "--steps", 3)
     assert re.search(r"2 hops, first stated +\d+ +\d+\.\d% +\d\.\d\d", capsys.readouterr().out)

@@ -22,6 +22,7 @@ def test_the_helpers_figure_counts_leaves_whose_output_held_the_answer():
     assert msarl.figures(leaves[3:])["helper_accuracy"] is None
 
 
+@pytest.mark.draws
 def test_each_row_reaches_the_listener_and_the_curves_are_drawn_as_it_goes(tmp_path):
     run, rows, drawn = tmp_path / "a $^$ b", [], []
 

@@ -292,6 +292,7 @@ def test_opening_a_run_never_runs_its_code(tmp_path):
     assert not (tmp_path / "ran").exists()
 
 
+@pytest.mark.draws
 @pytest.mark.parametrize("version", range(1, folders.FORMAT + 1))
 def test_a_stored_folder_of_each_format_opens_whole(tmp_path, monkeypatch, capsys, version):
     """Released: never regenerate a format_N.zip. A later format must migrate it."""
