@@ -25,7 +25,7 @@ def test_the_installed_command_trains_from_another_folder(tmp_path):
     shutil.copytree(ROOT / "msarl_kit", source / "msarl_kit")
     offline = ["--quiet", "--no-deps", "--no-index", "--no-build-isolation"]
     subprocess.run([sys.executable, "-m", "pip", "install", *offline, "--target", target, source], check=True, timeout=300)
-    assert {path.name for path in target.glob("*.py")} == {path.name for path in ROOT.glob("*.py")}
+    assert {path.name for path in target.glob("*.py")} == {path.name for path in ROOT.glob("*.py")} - {"plain.py"}
     command = [target / "bin/msarl", "train", "--preset", "tiny", *flags(QUICK)]
     subprocess.run(command, cwd=tmp_path, env=os.environ | {"PYTHONPATH": str(target)}, check=True, timeout=300)
     assert metrics(tmp_path / "runs/tiny")[-1]["step"] == 2

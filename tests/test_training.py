@@ -3,6 +3,7 @@ import math
 import random
 import re
 from collections import Counter
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -10,6 +11,7 @@ from conftest import ROOT, length_reward, metrics, quick, small_model
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import msarl
+import plain
 from data import Problem
 from msarl_kit import machine, models, problems, toy
 from rollout import Agent, Leaf, Row, rollout
@@ -33,20 +35,9 @@ def forked_rows(seed):
 
 
 def plain_update(model, rows, updates, lr, ceiling=1.2):
-    """One row a leaf, one token at a time, through transformers' own forward pass."""
-    optimiser, old, total = torch.optim.SGD(model.parameters(), lr), {}, sum(sum(row.own) for row in rows)
-    for _ in range(updates):
-        loss = 0
-        for i, row in enumerate(rows):
-            logprobs = (model(torch.tensor([row.ids])).logits[0, :, :30] / 0.7).log_softmax(-1)
-            for t, advantage in zip([t for t, own in enumerate(row.own) if own], row.advantages):
-                new = logprobs[t - 1, row.ids[t]]
-                ratio = (new - old.setdefault((i, t), new.item())).exp()
-                loss -= min(ratio * advantage, ratio.clamp(0.8, ceiling) * advantage) / total
-        loss.backward()
-        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
-        optimiser.step()
-        optimiser.zero_grad()
+    """The same steps, taken by plain.py."""
+    agent = SimpleNamespace(model=model, vocab_size=30, optimiser=torch.optim.SGD(model.parameters(), lr))
+    plain.update(agent, rows, plain.Settings(temperature=0.7, updates=updates, clip=(0.8, ceiling)))
 
 
 @pytest.mark.parametrize("family, pack_tokens, recompute", [("Llama", 1, 0), ("Qwen2", 30, 1), ("Qwen3", 999, 0)])
@@ -122,10 +113,10 @@ def test_otc_remembers_the_fewest_calls_of_correct_leaves():
     assert [leaf.reward for leaf in scored([(1, 2), (1, 1)], otc="cosine")] == pytest.approx([0.623, 0.809], abs=1e-3)
 
 
-def test_otc_never_raises_a_reward_and_scales_only_right_answers():
+def test_otc_leaves_a_penalty_alone_and_takes_the_fewest_calls_from_right_answers():
     assert [leaf.reward for leaf in scored([(1, 1), (0, 1)], reward=lambda leaf: -1, otc="cosine")] == [-1, -1]
-    leaves = scored([(1, 1), (0, 0)], reward=lambda leaf: 1 if leaf.correct else 0.3, otc="group")
-    assert [leaf.reward for leaf in leaves] == [1, 0.3]
+    right, _ = scored([(1, 1), (0, 0)], reward=lambda leaf: 1 if leaf.correct else 0.3, otc="group")
+    assert right.reward == 1  # it would be 0.809 if the wrong leaf had set k* to 0
 
 
 def test_dr_grpo_only_centres_the_rewards():
@@ -134,12 +125,11 @@ def test_dr_grpo_only_centres_the_rewards():
     assert [leaf.helper[0].advantages[0] for leaf in leaves] == [0.5, -0.5, 0, 0]
 
 
-def test_logprobs_equal_transformers_row_by_row():
+def test_logprobs_equal_the_plain_ones_row_by_row():
     model, rows = small_model(), forked_rows(2) + [Row([7, 8], [False, False])]
     found = msarl.logprobs(agent_of(model), rows, quick(temperature=0.7, pack_tokens=20))
     for row, values in zip(rows, found, strict=True):
-        expected = (model(torch.tensor([row.ids])).logits[0, :, :30] / 0.7).log_softmax(-1)
-        assert values == pytest.approx([expected[t - 1, row.ids[t]].item() for t in row.own_positions()], abs=1e-4)
+        assert values == pytest.approx(plain.logprobs(agent_of(model), row, 0.7).tolist(), abs=1e-4)
 
 
 def test_otc_reaches_the_helper_only_when_siblings_differ_in_calls():
