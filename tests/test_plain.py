@@ -119,20 +119,19 @@ def test_draws_follow_the_temperature_and_stop_at_every_end_id(random_agent, mon
 
 
 def lesson(agent, rng):
-    """A Reasoner that mostly adds by heart, calls again if it hears of a product, and may ramble."""
+    """A Reasoner that calls in three turns out of four until no calls are left, and may ramble on."""
     problem = rng.choice(PROBLEMS)
-    row = plain.Row(agent, "", problem.question)
-    value, urge_to_call = problem.answer, 0.25 if "sum" in problem.question else 1.0
+    row, value = plain.Row(agent, "", problem.question), problem.answer
     for calls in range(3):
-        if rng.random() >= urge_to_call:
+        if rng.random() < 0.25:
             break
         row.add(agent.tokenizer.encode(PROGRAM), own=True)
-        if calls and rng.random() < 0.5:
-            reply, value, urge_to_call = "No calls are left. Finish without code.", problem.answer, 0.0
-        else:
-            name, value = rng.choice(list(VALUES.items()))
-            reply, urge_to_call = f"The {name} is {value}", 0.8 * (name == "product")
+        is_refused = calls == 2 or (calls == 1 and rng.random() < 0.5)
+        name, value = rng.choice(list(VALUES.items()))
+        reply = "No calls are left. Finish without code." if is_refused else f"The {name} is {value}"
         row.add(agent.tokenizer.encode(f"\n```output\n{reply}\n```\n"), own=False)
+        if is_refused:
+            break
     ending = "!" * 16 if rng.random() < 0.2 else "<|end|>"
     row.add(agent.tokenizer.encode(f"The answer is \\boxed{{{value}}}.{ending}"), own=True)
     row.advantages = [1.0] * sum(row.own)  # with these, the update is SFT
@@ -141,6 +140,7 @@ def lesson(agent, rng):
 
 @pytest.fixture(scope="module")
 def agents():
+    """The small agents, with a Reasoner that has had those lessons."""
     reasoner, rng = load(AGENTS / "reasoner"), random.Random(0)
     for step in range(50):
         reasoner.optimiser.param_groups[0]["lr"] = 4e-3 * (1 - step / 50)
@@ -150,13 +150,15 @@ def agents():
 
 
 @pytest.mark.parametrize("max_calls", [1, 2])
-def test_greedy_trees_are_equal(agents, box, max_calls):
-    settings = plain.Settings(m=2, n=2, max_calls=max_calls, temperature=0.0)
-    ours = [leaf for problem in PROBLEMS for leaf in plain.grow_tree(*agents, problem.question, settings)]
-    theirs = rollout(fast_team(*agents, box, max_calls=max_calls, temperature=0.0), PROBLEMS, m=2, n=2)
+@pytest.mark.parametrize("keeps_calling", [False, True])
+def test_greedy_trees_are_equal(agents, box, keeps_calling, max_calls):
+    reasoner, helper = agents[0] if keeps_calling else load(AGENTS / "reasoner"), agents[1]
+    settings = plain.Settings(m=1, n=2, max_calls=max_calls, temperature=0.0)
+    ours = [leaf for problem in PROBLEMS for leaf in plain.grow_tree(reasoner, helper, problem.question, settings)]
+    theirs = rollout(fast_team(reasoner, helper, box, max_calls=max_calls, temperature=0.0), PROBLEMS, m=1, n=2)
     assert list(map(layout, theirs)) == list(map(layout, ours))
-    assert {leaf.calls for leaf in ours} == set(range(max_calls + 1))
-    assert any("No calls are left" in agents[0].tokenizer.decode(leaf.reasoner.ids) for leaf in ours)
+    assert max(leaf.calls for leaf in ours) == (max_calls if keeps_calling else 1)
+    assert any("No calls are left" in reasoner.tokenizer.decode(leaf.reasoner.ids) for leaf in ours) == keeps_calling
 
 
 def turns_in(row):
@@ -175,15 +177,27 @@ def draws_of(leaves, n):
             yield from turn
 
 
+def varied_trees(team, settings):
+    """Scored trees from the fast code, with every count of calls, a truncated leaf, and work for OTC."""
+    torch.manual_seed(0)
+    for _ in range(20):
+        leaves = rollout(team, PROBLEMS, m=settings.m, n=settings.n)
+        msarl.score(leaves, settings)
+        every_count = len({leaf.calls for leaf in leaves}) == settings.max_calls + 1
+        charged = settings.otc == "off" or any(0 < leaf.reward < 1 for leaf in leaves)
+        taught = any(any(row.advantages) for leaf in leaves for row in leaf.helper)
+        if every_count and charged and taught and any(leaf.truncated for leaf in leaves):
+            return leaves
+    pytest.fail("these agents no longer take every kind of path")
+
+
 @pytest.mark.parametrize("max_calls", [1, 2])
 @pytest.mark.parametrize("otc", ["off", "group"])
 def test_the_same_draws_give_the_same_rewards_advantages_and_gradients(agents, box, monkeypatch, max_calls, otc):
-    shared = dict(m=8, n=3, max_calls=max_calls, temperature=0.9)
-    torch.manual_seed(0)
+    shared = dict(m=4, n=3, max_calls=max_calls, temperature=0.9)
     team = fast_team(*copy.deepcopy(agents), box, max_calls=max_calls, temperature=0.9, top_p=0.95)
-    theirs = rollout(team, PROBLEMS, m=8, n=3)
     fast_settings = msarl.preset("tiny", **shared, otc=otc)
-    msarl.score(theirs, fast_settings)
+    theirs = varied_trees(team, fast_settings)
 
     # plain.py is made to draw the same tokens. When to stop, and all the rest, is up to it.
     reasoner, helper = copy.deepcopy(agents)
@@ -196,9 +210,6 @@ def test_the_same_draws_give_the_same_rewards_advantages_and_gradients(agents, b
         plain.score(tree, problem.answer, max_calls, settings)
         ours += tree
 
-    assert {leaf.calls for leaf in ours} == set(range(max_calls + 1))
-    assert any(leaf.truncated for leaf in ours)
-    assert any(0 < leaf.reward < 1 for leaf in ours) == settings.otc
     for our_leaf, their_leaf in zip(ours, theirs, strict=True):
         assert layout(their_leaf) == layout(our_leaf)
         assert their_leaf.reward == pytest.approx(our_leaf.reward)
@@ -292,12 +303,13 @@ def test_it_learns_with_another_tool(monkeypatch, capsys):
 
 @pytest.mark.parametrize("own_model", [False, True])
 def test_the_script_runs_from_any_folder(tmp_path, monkeypatch, capsys, box, own_model):
-    class FirstOnly(tqdm.tqdm):  # one step, and one held-out problem
+    class FirstOnly(tqdm.tqdm):  # with the next lines: one held-out problem, and one step on one question
         def __iter__(self):
             return itertools.islice(self.iterable, 1)
 
     monkeypatch.setattr("tqdm.tqdm", FirstOnly)
     monkeypatch.setattr("tqdm.trange", lambda steps: range(1))
+    monkeypatch.setattr("random.choices", lambda questions, k: questions[:1])
     monkeypatch.setattr("sandbox.Sandbox", lambda timeout: box)
     monkeypatch.chdir(tmp_path)
     rows = [dict(question=f"What is the sum of {a} and 1000?", answer=a + 1000) for a in range(3000, 3005)]
