@@ -4,6 +4,7 @@ import ast
 import copy
 import itertools
 import random
+import re
 import runpy
 import sys
 
@@ -177,12 +178,12 @@ def draws_of(leaves, n):
             yield from turn
 
 
-def varied_trees(team, settings):
+def varied_trees(team, settings, fewest):
     """Scored trees from the fast code, with every count of calls, a truncated leaf, and work for OTC."""
     torch.manual_seed(0)
     for _ in range(20):
         leaves = rollout(team, PROBLEMS, m=settings.m, n=settings.n)
-        msarl.score(leaves, settings)
+        msarl.score(leaves, settings, dict(fewest))
         every_count = len({leaf.calls for leaf in leaves}) == settings.max_calls + 1
         charged = settings.otc == "off" or any(0 < leaf.reward < 1 for leaf in leaves)
         taught = any(any(row.advantages) for leaf in leaves for row in leaf.helper)
@@ -197,7 +198,8 @@ def test_the_same_draws_give_the_same_rewards_advantages_and_gradients(agents, b
     shared = dict(m=4, n=3, max_calls=max_calls, temperature=0.9)
     team = fast_team(*copy.deepcopy(agents), box, max_calls=max_calls, temperature=0.9, top_p=0.95)
     fast_settings = msarl.preset("tiny", **shared, otc=otc)
-    theirs = varied_trees(team, fast_settings)
+    fewest = {problem.question: 0 for problem in PROBLEMS[:2]}  # as if an earlier epoch had needed no call
+    theirs = varied_trees(team, fast_settings, fewest)
 
     # plain.py is made to draw the same tokens. When to stop, and all the rest, is up to it.
     reasoner, helper = copy.deepcopy(agents)
@@ -207,7 +209,7 @@ def test_the_same_draws_give_the_same_rewards_advantages_and_gradients(agents, b
     settings, ours = plain.Settings(**shared, otc=otc == "group"), []
     for problem in PROBLEMS:
         tree = plain.grow_tree(reasoner, helper, problem.question, settings)
-        plain.score(tree, problem.answer, max_calls, settings)
+        plain.score(tree, problem.answer, fewest.get(problem.question, max_calls), settings)
         ours += tree
 
     for our_leaf, their_leaf in zip(ours, theirs, strict=True):
@@ -319,6 +321,15 @@ def test_the_script_runs_from_any_folder(tmp_path, monkeypatch, capsys, box, own
     assert [line.split(":")[0] for line in capsys.readouterr().out.splitlines()] == ["held out", "step 0", "held out"]
     for role in ("reasoner", "helper") if own_model else ():
         assert load(tmp_path / "runs/plain" / role).tokenizer.chat_template
+
+
+def test_the_tutorial_cites_lines_of_the_functions_that_it_names():
+    nodes = ast.parse((ROOT / "plain.py").read_text("utf-8")).body
+    functions = {node.name: node for node in nodes if isinstance(node, ast.FunctionDef)}
+    cited = re.findall(r"\| `(\w+)`, (\d+)–?(\d*) \|", (ROOT / "docs/tutorial.md").read_text("utf-8"))
+    assert cited
+    for name, first, last in cited:
+        assert functions[name].lineno < int(first) <= int(last or first) <= functions[name].end_lineno
 
 
 def imports_of(path):

@@ -113,10 +113,10 @@ def test_otc_remembers_the_fewest_calls_of_correct_leaves():
     assert [leaf.reward for leaf in scored([(1, 2), (1, 1)], otc="cosine")] == pytest.approx([0.623, 0.809], abs=1e-3)
 
 
-def test_otc_leaves_a_penalty_alone_and_takes_the_fewest_calls_from_right_answers():
+def test_otc_scales_every_positive_reward_but_only_right_answers_set_the_fewest_calls():
     assert [leaf.reward for leaf in scored([(1, 1), (0, 1)], reward=lambda leaf: -1, otc="cosine")] == [-1, -1]
-    right, _ = scored([(1, 1), (0, 0)], reward=lambda leaf: 1 if leaf.correct else 0.3, otc="group")
-    assert right.reward == 1  # it would be 0.809 if the wrong leaf had set k* to 0
+    leaves = scored([(1, 1), (0, 0), (0, 1), (0, 2)], reward=lambda leaf: 1 if leaf.correct else 0.5, otc="group")
+    assert [leaf.reward for leaf in leaves] == pytest.approx([1, 0.5, 0.5, 0.433], abs=1e-3)  # k* is 1, not 0
 
 
 def test_dr_grpo_only_centres_the_rewards():
@@ -214,17 +214,16 @@ def test_adapters_share_one_base_and_merge_in_fp32(tmp_path, monkeypatch):
 
 def test_a_run_of_equal_rewards_says_so_once(tmp_path, capsys):
     msarl.train(quick(steps=12, save_every=0, turn_tokens=2, mode="cot"), tmp_path)
-    assert capsys.readouterr().err.count("taught nothing") == 1
+    assert capsys.readouterr().err.count("teaches GRPO nothing") == 1
 
 
-@pytest.mark.parametrize("freeze", [False, True])
-def test_accuracy_rises_under_rl_unless_the_helper_is_frozen(tmp_path, freeze):
+def test_accuracy_rises_under_rl(tmp_path):
     agents = dict(model=str(ROOT / "docs/agents/reasoner"), helper=str(ROOT / "docs/agents/helper"))
     brief = dict(warm_steps=0, helper_warm_steps=0, steps=30, eval_size=100, eval_every=0, device="cpu")
-    msarl.train(msarl.preset("tiny", **agents, **brief, questions=8, helper_lr=1e-3, freeze_helper=freeze), tmp_path)
+    msarl.train(msarl.preset("tiny", **agents, **brief, questions=8, helper_lr=1e-3), tmp_path)
     before, after = (row for row in metrics(tmp_path) if row["split"] == "eval")
     for key in ("accuracy", "helper_accuracy"):
-        assert abs(after[key] - before[key]) < 0.05 if freeze else after[key] > before[key] + 0.15
+        assert after[key] > before[key] + 0.15
 
 
 def test_a_loop_that_misuses_its_parts_is_told_how():
