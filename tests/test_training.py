@@ -7,7 +7,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from conftest import ROOT, length_reward, metrics, quick, small_model
+from conftest import ROOT, metrics, quick, small_model
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import msarl
@@ -22,6 +22,11 @@ def agent_of(model):
     agent = Agent(model, toy.tokenizer())
     agent.vocab_size = 30  # fewer than the model has rows
     return agent
+
+
+def random_reward(leaf):
+    """No group is ever equal, so both agents have a gradient whatever they write."""
+    return torch.rand((), device="cpu").item()
 
 
 def forked_rows(seed):
@@ -167,10 +172,10 @@ def test_a_step_names_its_device_and_the_sampler_agrees_with_the_trainer(warm, m
     monkeypatch.setattr(machine, "has_bf16", lambda device: True)
     settings = quick(**warm, lora=lora, bf16=bf16, temperature=0.7, top_p=0.95, recompute=True)
     with Sandbox() as box:
-        team, batch = models.load_team(settings, box), problems.load("toy_dev", 4)
+        team, batch = models.load_team(settings, box), problems.load("toy_dev")[:4]
         with torch.device("meta"):  # a tensor made without device= lands here, and fails
             leaves = rollout(team, batch, m=2, n=2)
-            msarl.score(leaves, settings, {}, length_reward)
+            msarl.score(leaves, settings, {}, random_reward)
             rows = [leaf.reasoner for leaf in leaves]
             health = msarl.update(team.reasoner, msarl.adam(team.reasoner, 1e-4), rows, settings)
     assert health["grad_norm"] > 0 and health["clip_share"] == 0
@@ -179,7 +184,7 @@ def test_a_step_names_its_device_and_the_sampler_agrees_with_the_trainer(warm, m
 
 @pytest.mark.parametrize("freeze", [False, True])
 def test_both_agents_learn_unless_the_helper_is_frozen(warm, tmp_path, freeze):
-    msarl.train(quick(**warm, freeze_helper=freeze), tmp_path, reward=length_reward)
+    msarl.train(quick(**warm, freeze_helper=freeze, questions=8), tmp_path, reward=random_reward)
     for name, start, moved in (("reasoner", warm["model"], True), ("helper", warm["helper"], not freeze)):
         before, after = (AutoModelForCausalLM.from_pretrained(path) for path in (start, tmp_path / name))
         assert torch.equal(before.lm_head.weight, after.lm_head.weight) != moved
@@ -195,7 +200,7 @@ def test_the_paper_preset_runs_on_small_qwens(tmp_path, family, mode):
     toy.tokenizer().save_pretrained(tmp_path / "model")
     small = dict(train_data="toy_dev", eval_data="toy_test", eval_size=2, questions=2, helper_warm_steps=1, steps=1)
     settings = msarl.preset("paper", model=str(tmp_path / "model"), mode=mode, turn_tokens=40, **small)
-    msarl.train(settings, tmp_path / "run", reward=length_reward)
+    msarl.train(settings, tmp_path / "run", reward=random_reward)
     assert metrics(tmp_path / "run")[1]["reasoner_grad_norm"] > 0
     assert AutoTokenizer.from_pretrained(tmp_path / "run/reasoner").chat_template
 
@@ -230,7 +235,7 @@ def test_a_loop_that_misuses_its_parts_is_told_how():
     settings = quick(m=2, n=2, mode="cot")
     team = msarl.load_team(settings)
     optimiser = msarl.adam(team.reasoner, 1e-3)
-    leaves = msarl.rollout(team, problems.load("toy_dev", 4), m=3)
+    leaves = msarl.rollout(team, problems.load("toy_dev")[:4], m=3)
     with pytest.raises(ValueError, match="m=4, n=1"):
         msarl.score(leaves, settings)
     with pytest.raises(ValueError, match="call `score`"):
