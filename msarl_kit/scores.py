@@ -48,11 +48,12 @@ def health_of_update(
     rows: list[Row], logprobs: dict[int, torch.Tensor], steps: list[tuple[float, float, float]]
 ) -> dict[str, float]:
     """From the trainer's log-probs of each row, and each step's (loss, tokens clipped, norm)."""
-    gaps = torch.zeros(1)
+    gaps = torch.zeros(1, device="cpu")
     # Rows that were made by hand may have no log-probs of the sampler's.
     if sampled := [i for i in logprobs if len(rows[i].logprobs) == len(logprobs[i])]:
-        samplers = torch.tensor([value for i in sampled for value in rows[i].logprobs])
-        gaps = (torch.cat([logprobs[i] for i in sampled]).cpu() - samplers).abs().nan_to_num(0, 0)
+        trainers = torch.cat([logprobs[i] for i in sampled])
+        samplers = trainers.new_tensor([value for i in sampled for value in rows[i].logprobs])
+        gaps = (trainers - samplers).abs().nan_to_num(0, 0)
     losses, clipped, norms = zip(*steps or [(0.0, 0.0, 0.0)])
     finite = list(filter(math.isfinite, norms))
     return {

@@ -29,7 +29,7 @@ from rollout import Task
 Result = dict[str, Any]  # a row of results.jsonl
 
 # A look-up that returns four records costs about four times as much, so those runs are smaller.
-LONG = dict(records=4, questions=6, steps=8, eval_size=100, pack_tokens=1024)
+LONG = dict(records=4, questions=6, steps=6, eval_size=75, warm_steps=24)
 ARMS: dict[str, dict[str, Any]] = {
     "two": {},
     "otc": dict(otc="group"),
@@ -39,7 +39,7 @@ ARMS: dict[str, dict[str, Any]] = {
     "shared": dict(shared=True),
     "answers": dict(mode="cot", steps=0, warm_steps=30, warm_batch=16),
     "one": dict(mode="tool"),
-    "two-long": LONG,
+    "two-long": LONG | dict(helper_warm_steps=24),
     "one-long": LONG | dict(mode="tool"),
 }
 SAME_START = ("two", "otc", "frozen-helper", "frozen-reasoner", "flat")  # they differ only in RL
