@@ -30,11 +30,11 @@ from sandbox import Sandbox
 class Settings:
     steps: int = 100
     questions: int = 4  # in each step's batch
-    m: int = 4  # trajectories: the Reasoner's attempts at each question
+    m: int = 4  # trajectories for each question: each is a first turn, up to its call
     n: int = 4  # interpretations of each trajectory's first output
     max_calls: int = 1  # C, the cap on a leaf's tool calls
     temperature: float = 0.7
-    otc: bool = False  # True pays less for a right answer that made needless calls
+    otc: bool = False  # OTC (optimal tool calls) pays less for a right answer with needless calls
     updates: int = 1  # optimiser steps on each batch
     clip: tuple[float, float] = (0.8, 1.2)
 
@@ -112,7 +112,7 @@ def call_tool(code: str) -> str:
 # ---- 3. The tree ----
 #   question -+- program -- output -+- interpretation 1 -- answer    Each path is a leaf, and the
 #   (m times) |                     +- interpretation n -- answer    n from one fork are siblings.
-#             +- an answer with no program                           This counts as n equal leaves.
+#             +- an answer with no program                           Copied n times, to weigh the same.
 class Row:
     """One sequence as an agent sees it. It reads every token, and is trained only on its own."""
 
@@ -153,7 +153,7 @@ def reason(agent: Agent, leaf: Leaf, settings: Settings, reply: str | None = Non
         leaf.reasoner.add(agent.tokenizer.encode(block, add_special_tokens=False), own=False)
     text = leaf.reasoner.take_turn(agent, CALL, settings.temperature)
     leaf.call = re.search(CALL, text)
-    leaf.prose += re.sub(r"(?s)```(python|output)\n.*?(```|$)", "", text)
+    leaf.prose += re.sub(r"(?s)```\w+\n.*?(```|$)", "", text)
     leaf.truncated = not leaf.call and leaf.reasoner.ids[-1] not in agent.end_ids
 
 
@@ -210,7 +210,7 @@ def score(leaves: list[Leaf], truth: str, fewest: int, settings: Settings) -> in
     # The Helper is compared only with its siblings. They read the same program and output, so it
     # is judged by its own words, and gets no credit or blame for the Reasoner's program.
     among_siblings = standardise(rewards)
-    # The Reasoner is compared with all m * n leaves. A token gets the mean of the leaves below it.
+    # The Reasoner is compared with all m * n leaves. Tokens that siblings share get their mean.
     among_all = standardise(rewards.flatten()).view(settings.m, settings.n)
     for number, leaf in enumerate(leaves):
         i, j = divmod(number, settings.n)  # trajectory i, sibling j
@@ -243,7 +243,7 @@ def update(agent: Agent, rows: list[Row], settings: Settings) -> None:
             # At first every ratio is 1, so the losses sum to -mean(advantage), which is near zero.
             # The gradient is not: `old` is a constant, so the ratio has the gradient of log p.
             ratio = torch.exp(logprobs(agent, row, settings.temperature) - old)
-            # In later updates, the clip stops pushing a token that has already moved far enough.
+            # If settings.updates > 1, the clip stops pushing a token that has moved far enough.
             gain = torch.minimum(ratio * advantages, ratio.clamp(*settings.clip) * advantages)
             loss = -gain.sum() / total_tokens
             loss.backward()
@@ -255,7 +255,7 @@ def update(agent: Agent, rows: list[Row], settings: Settings) -> None:
 def train(reasoner: Agent, helper: Agent, problems: dict[str, str], settings: Settings) -> None:
     held_out = random.sample(list(problems), min(100, len(problems) // 5))
     training = [question for question in problems if question not in held_out]
-    fewest = dict.fromkeys(training, settings.max_calls)  # OTC's k*, kept from epoch to epoch
+    fewest = dict.fromkeys(training, settings.max_calls)  # the fewest calls that solved each so far
 
     def evaluate() -> None:
         greedy = replace(settings, m=1, n=1, temperature=0.0)
