@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, Conv1D
 
 from msarl_kit import gate, machine, toy
-from msarl_kit.settings import Settings
+from msarl_kit.settings import Settings, task_for
 from rollout import MATHS, Agent, Task, Team
 from sandbox import Sandbox
 
@@ -161,8 +161,8 @@ def load_team(
     # A Team's limits, such as `context`, are the settings of the same names.
     names = {field.name for field in fields(Team)}
     limits: Any = {name: value for name, value in vars(settings).items() if name in names}
-    helper = agents[-1] if settings.mode == "msarl" else None
-    team = Team(**limits | dict(reasoner=agents[0], helper=helper, sandbox=sandbox, task=task))
+    limits["helper"] = agents[-1] if settings.mode == "msarl" else None  # not its name
+    team = Team(reasoner=agents[0], sandbox=sandbox, task=task_for(settings, task), **limits)
     return team.without_tool() if settings.mode == "cot" else team
 
 
