@@ -112,7 +112,7 @@ def call_tool(code: str) -> str:
 # ---- 3. The tree ----
 #   question -+- program -- output -+- interpretation 1 -- answer    Each path is a leaf, and the
 #   (m times) |                     +- interpretation n -- answer    n from one fork are siblings.
-#             +- an answer with no program                           Copied n times, to weigh the same.
+#             +- an answer with no program                           Copied n times, to weigh alike.
 class Row:
     """One sequence as an agent sees it. It reads every token, and is trained only on its own."""
 

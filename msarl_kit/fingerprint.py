@@ -60,7 +60,8 @@ def count_rescored(
     """Code is known by what it does: how many of these answers does it now score differently?"""
     leaves = []
     for problem, plain in zip(held_out, kept):
-        leaf = Leaf(**plain | {"problem": problem})
+        leaf = Leaf(**plain)
+        leaf.problem = problem
         leaf.turns = tuple(Turn(*turn) for turn in plain["turns"])
         leaf.reasoner = Row(**plain["reasoner"])
         leaf.helper = tuple(Row(**row) for row in plain["helper"])

@@ -208,7 +208,8 @@ class Choice(NamedTuple):
 CHOICES = [
     Choice("paper", {}, card=76, disk=88),
     Choice("paper", {"lora": 16, "cache_tokens": 2**18}, card=21, disk=22),  # a "24 GB" card
-    Choice("places", {"recompute": True}, card=8, disk=8),  # unless `recomputes` finds room
+    # It recomputes layers unless `recomputes` finds room.
+    Choice("places", {"recompute": True, "cache_tokens": 2**15}, card=7, disk=8),
     Choice("tiny", {}, card=0, disk=0),
 ]
 

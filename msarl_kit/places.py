@@ -30,9 +30,9 @@ SETTINGS: dict[str, Any] = dict(
     train_data="places_train", eval_data="places_test", warm_data="places_examples",
     questions=12, m=4, n=2, max_calls=3, temperature=1.0, top_p=1.0,
     turn_tokens=32, helper_tokens=12, context=1536,
-    steps=8, lr=1.5e-5, helper_lr=3e-5,
+    steps=16, lr=1.5e-5, helper_lr=3e-5,
     warm_steps=24, helper_warm_steps=12, warm_batch=4, warm_lr=2e-4,
-    cache_tokens=2**16, pack_tokens=2048, recompute=False, eval_every=4, save_every=4,
+    cache_tokens=2**16, pack_tokens=2048, recompute=False, eval_every=8, save_every=4,
 )  # fmt: skip
 
 

@@ -75,5 +75,5 @@ def test_an_underscored_name_stays_in_its_file(path):
         if isinstance(getattr(node, "ctx", None), ast.Store):
             defined.add(getattr(node, "id", None) or getattr(node, "attr", None))
     used = {node.attr for node in nodes if isinstance(node, ast.Attribute)} | {item for _, item in imports_of(path)}
-    libraries = {"_exit", "_replace", "_base_dummy_index"}
+    libraries = {"_exit", "_replace", "_base_dummy_index", "_forward_hooks", "_forward_pre_hooks"}
     assert {name for name in used if name.startswith("_") and not name.endswith("__")} <= defined | libraries
