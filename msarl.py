@@ -27,7 +27,7 @@ from msarl_kit.evaluation import load_run
 from msarl_kit.functions import function_task
 from msarl_kit.models import load_team
 from msarl_kit.packs import pack_logprobs, packs_of
-from msarl_kit.problems import Problems, batch_of, load_problems
+from msarl_kit.problems import Problems, batch_of, key_of, load_problems
 from msarl_kit.report import answer_greedily
 from msarl_kit.runs import Run
 from msarl_kit.scores import figures, health_of_update
@@ -62,6 +62,7 @@ def train(
 
         if not run.restore(team, optimisers):
             warm_start(team, settings, problems)
+            run.is_saved = False
         _evaluate_and_save(run, team, problems.held_out)
 
         for step in run.steps():
@@ -125,11 +126,11 @@ def _charge_for_calls(leaves: list[Leaf], settings: Settings, fewest_calls: dict
     """OTC-PO: an answer earns less for each call that it could have done without."""
     if settings.otc == "group":  # k* is updated before it is used, and by right answers alone
         for leaf in leaves:
-            question = leaf.problem.question
             if leaf.correct:
-                fewest_calls[question] = min(leaf.calls, fewest_calls.get(question, leaf.calls))
+                key = key_of(leaf.problem)
+                fewest_calls[key] = min(leaf.calls, fewest_calls.get(key, leaf.calls))
     for leaf in leaves:
-        fewest = fewest_calls.get(leaf.problem.question, 0)
+        fewest = fewest_calls.get(key_of(leaf.problem), 0)
         # Partial credit pays too, or a near miss would outearn a right answer. With fewer calls
         # than k* it pays nothing. A penalty is left alone: to scale it would reward calling.
         if leaf.reward > 0:
@@ -199,7 +200,6 @@ def _as_sampled(settings: Settings, rows: list[Row]) -> Settings:
 @torch.no_grad()
 def logprobs(agent: Agent, rows: list[Row], settings: Settings) -> list[list[float]]:
     """What `agent` makes of each row's own tokens: a reference model's side of a KL penalty."""
-    settings = _as_sampled(settings, rows)
     found = {}
     for pack in packs_of(agent, rows, settings):
         values = iter(pack_logprobs(agent, pack, rows, settings).tolist())

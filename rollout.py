@@ -15,6 +15,7 @@ because the same text can come back as other ids, and the loss would then score 
 model never chose.
 """
 
+import re
 import sys
 import time
 from collections import defaultdict
@@ -82,13 +83,37 @@ class Agent:
     def decode(self, ids: list[int]) -> str:
         return self.tokenizer.decode([token for token in ids if token not in self.stop_ids])
 
-    def prompt(self, system: str, user: str) -> list[int]:
+    def prompt(
+        self,
+        system: str,
+        user: str,
+        *,
+        earlier: Sequence[tuple[str, str]] = (),  # a problem's own system message and earlier turns
+        schemas: Sequence[Any] = (),  # of functions, for the chat template to show
+        marks: Sequence[str] = (),  # special tokens that `user` may spell
+    ) -> list[int]:
         """The chat template is rendered once. From then on we only append ids."""
-        return self._prompt(system, (), self._escape(user))
+        chat = [(role, self._escape(text)) for role, text in earlier]
+        chat.append(("user", self._escape(user, but=marks)))
+        instructions = [system] + [text for role, text in chat if role == "system"]
+        system = "\n\n".join(dict.fromkeys(filter(None, instructions)))
+        chat = [(role, text) for role, text in chat if role != "system"]
+        if self._takes_system_messages:
+            chat.insert(0, ("system", system))
+        elif system:
+            chat[0] = (chat[0][0], f"{system}\n\n{chat[0][1]}")
+        try:
+            text = self._render(chat, schemas)
+        except TemplateError as error:
+            raise ValueError(f"the chat template refuses {user!r:.50}: {error}") from None
+        if schemas and text == self._render(chat):
+            raise ValueError("this model's chat template shows no functions: use one such as Qwen")
+        return self._ids(text, starts_row=True)
 
     def _escape(self, text: str, but: Sequence[str] = ()) -> str:
         """Put a seam into each special token that a text spells, so that it is encoded as text."""
-        text = text.encode(errors="backslashreplace").decode()  # no tokenizer takes a surrogate
+        # No tokenizer takes a lone surrogate, as os.listdir can give, so it is spelled out.
+        text = re.sub("[\ud801-\udfff]", lambda match: ascii(match[0])[1:-1], text)
         for token in self._special:
             if token in text and token not in but:
                 text = text.replace(token, token[0] + _SEAM + token[1:])
@@ -112,23 +137,6 @@ class Agent:
             enable_thinking=self._thinking,
             tokenize=False,
         )
-
-    def _prompt(
-        self, system: str, earlier: Sequence[Sequence[str]], user: str, schemas: Sequence[Any] = ()
-    ) -> list[int]:
-        """A problem's own system message follows the task's, and its earlier turns come next."""
-        chat = [(role, self._escape(text)) for role, text in earlier] + [("user", user)]
-        instructions = [system] + [text for role, text in chat if role == "system"]
-        system = "\n\n".join(dict.fromkeys(filter(None, instructions)))
-        chat = [(role, text) for role, text in chat if role != "system"]
-        if self._takes_system_messages:
-            chat.insert(0, ("system", system))
-        elif system:
-            chat[0] = (chat[0][0], f"{system}\n\n{chat[0][1]}")
-        text = self._render(chat, schemas)
-        if schemas and text == self._render(chat):
-            raise ValueError("this model's chat template shows no functions: use one such as Qwen")
-        return self._ids(text, starts_row=True)
 
     @cached_property
     def _takes_system_messages(self) -> bool:
@@ -446,11 +454,10 @@ def judge_leaves(task: Task, leaves: list[Leaf]) -> None:
 
 
 def reasoner_prompt(team: Team, problem: Problem) -> Row:
-    task, agent = team.task, team.reasoner
+    task = team.task
     system = task.prompt if team.environment else task.prompt_without_tool
-    schemas = task.schemas if team.environment else ()
-    ids = agent._prompt(system, problem.messages, agent._escape(problem.question), schemas)
-    return Row(temperature=team.temperature).given(ids)
+    extras = dict(earlier=problem.messages, schemas=task.schemas if team.environment else ())
+    return _new_row(team, team.reasoner, system, problem.question, extras)
 
 
 def helper_prompt(team: Team, problem: Problem, call: str, output: str) -> Row:
@@ -458,8 +465,20 @@ def helper_prompt(team: Team, problem: Problem, call: str, output: str) -> Row:
     task, agent = team.task, team.helper
     question, call, output = map(agent._escape, (problem.question, call, output))
     message = f"{question}\n{task.call.wrap(call)}\n{task.reply.wrap(output)}\n"
-    ids = agent._prompt(task.helper_prompt, problem.messages, message)
-    return Row(temperature=team.temperature).given(ids)
+    extras = dict(earlier=problem.messages, marks=_special_marks(agent, task.call, task.reply))
+    return _new_row(team, agent, task.helper_prompt, message, extras)
+
+
+def _new_row(team: Team, agent: Agent, system: str, user: str, extras: dict[str, Any]) -> Row:
+    # A subclass's `prompt` may take the two texts alone.
+    needed = {name: value for name, value in extras.items() if value}
+    return Row(temperature=team.temperature).given(agent.prompt(system, user, **needed))
+
+
+def _special_marks(agent: Agent, *syntaxes: object) -> list[str]:
+    tags = [syntax for syntax in syntaxes if isinstance(syntax, Tags)]
+    marks = [mark for pair in tags for mark in (pair.opening, pair.closing)]
+    return [mark for mark in marks if mark in agent._special]
 
 
 def with_reply(team: Team, row: Row, reply: str) -> Row:
@@ -479,11 +498,7 @@ def with_reply(team: Team, row: Row, reply: str) -> Row:
 
 def with_written(task: Task, agent: Agent, row: Row, text: str, ends: bool) -> Row:
     """The row, as if the agent had sampled this text next."""
-    marks = []  # the only special tokens that a worked example may spell
-    for syntax in (task.call, task.answer):
-        if isinstance(syntax, Tags):
-            marks += [syntax.opening, syntax.closing]
-    ids = agent._ids(agent._escape(text, but=marks))
+    ids = agent._ids(agent._escape(text, but=_special_marks(agent, task.call, task.answer)))
     if ends or task.schemas:
         ids.append(agent.end_id)
     return replace(row, temperature=1.0).sampled(Sample(ids, [0.0] * len(ids)))

@@ -13,6 +13,7 @@ exiting early, by printing "passed", or by returning an object that equals every
 """
 
 import ast
+import secrets
 from collections.abc import Iterator
 from functools import cache
 from itertools import islice
@@ -23,6 +24,7 @@ from rollout import Fence, Leaf, Task
 from sandbox import Result, Sandbox
 
 PYTHON = Fence("python", aliases=("py",))
+MARK = secrets.token_hex(8)  # printed just before a value, to show that the test was reached
 sandbox = cache(Sandbox)
 
 
@@ -37,9 +39,9 @@ def tests_of(leaf: Leaf) -> Iterator[tuple[str, Any]]:
 
 
 def printed(result: Result, expected: Any) -> bool:
-    last_line = result.output.rstrip().rpartition("\n")[2]
+    _, mark, value = result.output.rpartition(MARK)
     try:
-        return result.status == "ok" and ast.literal_eval(last_line) == expected
+        return result.status == "ok" and bool(mark) and ast.literal_eval(value.strip()) == expected
     except (ValueError, TypeError, SyntaxError, MemoryError, RecursionError):
         return False
 
@@ -49,7 +51,7 @@ def share_passed(leaves: list[Leaf]) -> list[float]:
     tests = [list(tests_of(leaf)) for leaf in leaves]
     programs = []
     for leaf, its_tests in zip(leaves, tests):
-        programs += [f"{leaf.answer or ''}\nprint('\\n' + repr({call}))" for call, _ in its_tests]
+        programs += [f"{leaf.answer or ''}\nprint('{MARK}', repr({call}))" for call, _ in its_tests]
     results = iter(sandbox().run_batch(programs))
     scores = []
     for its_tests in tests:

@@ -105,7 +105,9 @@ def held_out_by(folder: Path, task: Task) -> Sets:
     with suppress(data.DataError):
         found = problems.load(settings.eval_data, task)
     sampled = problems.sample(found, settings.eval_size)
-    if [problem.question for problem in sampled] != [problem.question for problem in recorded]:
+    is_same = [each.question for each in sampled] == [each.question for each in recorded]
+    is_reread = record["began_in_format"] < 3 and format_1.were_read_in_part(found)
+    if not (is_same or is_reread):
         notice(
             f"{settings.eval_data} is missing or is not what it was, so these are the "
             f"{len(recorded)} held-out problems that the run recorded."

@@ -18,7 +18,8 @@ _PROMPTS = ("prompt", "prompt_without_tool", "helper_prompt")
 def of_problems(problems: list[Problem], task: Task) -> int:
     if reads_rows(task):
         return seed_for(list(map(identity, problems)))
-    return seed_for([(each.question, each.answer, *each.alternatives) for each in problems])
+    parts = [(each.question, each.answer, *each.alternatives, *each.messages) for each in problems]
+    return seed_for(parts)
 
 
 def of_base(agent: Agent) -> str:

@@ -1,4 +1,4 @@
-"""Continuing a run that began in format 1, whose release recorded less and held out less."""
+"""Continuing a run of an earlier format, whose release recorded, read and held out less."""
 
 import os
 from dataclasses import replace
@@ -40,6 +40,16 @@ def training_problems(settings: Settings, held_out: list[Problem]) -> list[Probl
 
     seen = set(map(key, held_out))
     return [problem for problem in problems.load(settings.train_data) if key(problem) not in seen]
+
+
+def were_read_in_part(found: list[Problem]) -> bool:
+    """Formats 1 and 2 left out earlier messages, Alpaca's input and answers joined by a mark."""
+    for problem in found:
+        columns = {str(name).lower() for name, cell in problem.row.items() if cell}
+        is_joined = problem.alternatives and "<|" in str(problem.row)
+        if problem.messages or is_joined or columns >= {"instruction", "input"}:
+            return True
+    return False
 
 
 def files_are_untouched(stored: Settings, given: Settings, checkpoint: Path) -> bool:

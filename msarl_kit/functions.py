@@ -58,6 +58,8 @@ def _read(call: str, schemas: dict[str, Any]) -> tuple[str, dict[str, Any]]:
         value, kind = arguments.get(key), str(parameter.get("type"))
         if value is not None and not isinstance(value, _TYPES.get(kind, object)):
             raise TypeError(f"the argument {key!r} must be of type {kind}, and {value!r} is not")
+        if value is not None and value not in parameter.get("enum", [value]):
+            raise ValueError(f"the argument {key!r} must be one of {parameter['enum']}")
     return name, arguments
 
 
@@ -68,9 +70,9 @@ async def _await_output(output: Awaitable[Any]) -> str | Result:
         return _failure(error)
 
 
-def _as_text(output: Any) -> str:
+def _as_text(output: Any) -> Any:
     is_json = isinstance(output, dict | list)
-    return json.dumps(output, ensure_ascii=False, default=str) if is_json else str(output)
+    return json.dumps(output, ensure_ascii=False, default=str) if is_json else output
 
 
 def _failure(error: Exception) -> Result:

@@ -3,8 +3,9 @@
 import json
 import random
 import re
+from collections.abc import Iterable
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import data
 from data import Problem
@@ -23,6 +24,7 @@ class Problems(NamedTuple):
     taught: list[Problem]
 
 
+_NUMBERING = ("id", "idx", "index", "split")  # columns that say nothing about the problem
 LISTED = "(a list of problems)"  # what a run records in place of a file's name
 
 
@@ -33,8 +35,11 @@ def name_of(source: Source) -> str:
 def load(source: Source, task: Task = MATHS) -> list[Problem]:
     """A list as it is, a set that we make ourselves, or whatever `data.load` knows."""
     if isinstance(source, list | tuple):
-        if not source or not all(isinstance(problem, Problem) for problem in source):
-            raise ValueError(f"expected a list of one or more Problem, not {source!r:.60}")
+        if not source:
+            raise ValueError("a list of problems is empty")
+        for problem in source:
+            if not (isinstance(problem, Problem) and isinstance(problem.answer, str)):
+                raise ValueError(f"expected a Problem whose answer is text, not {problem!r:.80}")
         return list(source)
     if source == LISTED:
         raise data.DataError("this run got its problems as a list, so continue it from Python")
@@ -42,26 +47,39 @@ def load(source: Source, task: Task = MATHS) -> list[Problem]:
         return places.problems(source)
     if toy.is_set(source):
         return toy.problems(source)
-    return data.load(source, maths=_is_maths(task), needs_answer=task.judge is None)
+    maths = task.is_right in (MATHS.is_right, equivalent)
+    found = data.load(source, maths=maths, needs_answer=task.judge is None)
+    if not maths and any(re.search(r"\n#### |\\boxed", problem.answer) for problem in found):
+        notice(
+            f"{source} has worked solutions as ground truths, and your task gets them as written. "
+            "For the final answers alone, pass the list that data.load(path) returns."
+        )
+    return found
 
 
-def _is_maths(task: Task) -> bool:
-    return task.is_right in (MATHS.is_right, equivalent)
-
-
-def identity(problem: Problem) -> str:
+def identity(problem: Problem, columns: Iterable[Any] | None = None) -> str:
     """All that tells a problem from another, for a task that reads its row."""
-    numbering = ("id", "idx", "index")
-    row = {key: value for key, value in problem.row.items() if str(key).lower() not in numbering}
-    parts = [problem.question, problem.answer, problem.messages, row]
-    return json.dumps(parts, sort_keys=True, default=lambda value: type(value).__name__)
+
+    def as_text(value: Any) -> str:  # the same in every process
+        text = str(sorted(map(str, value)) if isinstance(value, set) else value)
+        return re.sub(r" at 0x\w+", "", text)
+
+    names = sorted(problem.row if columns is None else columns, key=str)
+    cells = [problem.row.get(name) for name in names if str(name).lower() not in _NUMBERING]
+    return json.dumps([problem.question, problem.answer, problem.messages, cells], default=as_text)
+
+
+def key_of(problem: Problem) -> str:
+    """What OTC remembers a problem by. With no ground truth, its question does not settle it."""
+    return problem.question if problem.answer and not problem.messages else identity(problem)
 
 
 def _without(problems: list[Problem], held_out: list[Problem], task: Task) -> list[Problem]:
     if not reads_rows(task):
         return data.without(problems, held_out)
-    held = set(map(identity, held_out))  # one question may be asked of many databases
-    kept = [problem for problem in problems if identity(problem) not in held]
+    shared = problems[0].row.keys() & held_out[0].row.keys()
+    held = {identity(problem, shared) for problem in held_out}  # a question has many databases
+    kept = [problem for problem in problems if identity(problem, shared) not in held]
     if dropped := len(problems) - len(kept):
         notice(f"dropped {dropped} of {len(problems)} problems that are also held out")
     return kept

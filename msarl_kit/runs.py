@@ -74,7 +74,7 @@ class Run:
         self._signals = Signals()
         self.uninterrupted = self._signals.held
         self._answers: list[dict[str, Any]] = []  # a few from the last evaluation
-        self._rows_saved = 0  # of the log
+        self.is_saved = True
         self._listeners = [listener] if listener else []
         self._checkpoint = self.folder / "checkpoint.pt"
         self._stored: dict[str, Any] = {}  # run.json, if there is a run to continue
@@ -106,7 +106,8 @@ class Run:
         """However the run ends, its finished steps are kept, unless an update is half done."""
         with self._closing:
             is_whole = not self._signals.is_held and len(self._signals.received) < 2
-            if is_whole and len(self.log) > self._rows_saved:
+            has_begun = self.log or self._signals.received  # a failed start claims no folder
+            if is_whole and has_begun and not self.is_saved:
                 notice(f"\nSaving step {self.step}. Press Ctrl-C again to stop without saving.")
                 self.save()
 
@@ -158,7 +159,7 @@ class Run:
             )
         self._state = state
         self.step, self.log, self.fewest_calls = state["step"], state["log"], state["fewest_calls"]
-        self._answers, self._rows_saved = state.get("answers", []), len(self.log)
+        self._answers = state.get("answers", [])
 
     # ---- Starting ----
 
@@ -178,7 +179,7 @@ class Run:
         team = models.load_team(settings, sandbox, self._task)
         sets = sets._replace(training=problems.trainable(team, sets.training))
         problems.warn_of_long(team, sets.held_out)
-        self._held_out = sets.held_out
+        self._sets = sets
         self._problems = fingerprint.of_problems(sets.training + sets.held_out, self._task)
         self._bases = {name: fingerprint.of_base(agent) for name, agent in team.learners.items()}
         self._starts = {name: fingerprint.of_start(agent) for name, agent in team.learners.items()}
@@ -227,8 +228,11 @@ class Run:
         if self._state["problems"] == self._problems:
             return
         then = Settings(**self._stored["settings"])
-        is_older = "answers" not in self._state  # an earlier release wrote this checkpoint
-        if is_older and format_1.files_are_untouched(then, self.settings, self._checkpoint):
+        found = self._sets.training + self._sets.held_out
+        is_reread = "answers" not in self._state and format_1.were_read_in_part(found)
+        if "bases" not in self._state:  # format 1
+            is_reread |= format_1.files_are_untouched(then, self.settings, self._checkpoint)
+        if is_reread:
             notice(
                 "This release reads some of the run's problems differently, and goes on with that."
             )
@@ -239,7 +243,8 @@ class Run:
 
     def _warn_of_changed_code(self) -> None:
         # Only a notice, since a judge may be a model, or a reward may follow a schedule.
-        count = fingerprint.count_rescored(self._answers, self._held_out, self._task, self.reward)
+        held_out = self._sets.held_out
+        count = fingerprint.count_rescored(self._answers, held_out, self._task, self.reward)
         if count:
             notice(
                 f"Your task or reward now scores {count} of this run's {len(self._answers)} saved "
@@ -287,7 +292,7 @@ class Run:
     # ---- Saving ----
 
     def save(self) -> None:
-        if len(self.log) == self._rows_saved:
+        if self.is_saved:
             return
         state = {
             "step": self.step,
@@ -302,7 +307,7 @@ class Run:
         }
         with self.uninterrupted():
             folders.write_whole(self._checkpoint, lambda file: torch.save(state, file))
-            self._rows_saved = len(self.log)
+            self.is_saved = True
             self._save_agents()
 
     def _save_agents(self) -> None:
@@ -357,6 +362,8 @@ class Run:
         self.step += split == "train"
         row = {"step": self.step, "split": split} | figures
         self.log.append(row)
+        self.is_saved = False
+        self._signals.is_held = False  # the step is whole now, even if a listener raises
         with (self.folder / "metrics.jsonl").open("a") as file:
             file.write(json.dumps(row) + "\n")
         for listener in self._listeners:

@@ -35,7 +35,7 @@ class Tags:
         # A mark begins a block if it starts a sentence or touches the next word. Anywhere else
         # ("I need no <search> here") it is only being named, unless a closing mark belongs to it.
         mark = re.escape(self.opening)
-        starts_a_sentence = rf"(?<![\w,] )(?<![`'\"]){mark}(?![.,;:!?])"
+        starts_a_sentence = rf"(?<![\w,] )(?<![`'\"*(]){mark}(?![.,;:!?])"
         beginning = re.compile(rf"{starts_a_sentence}|{mark}(?=\w)")
         end = 0
         while (first := text.find(self.opening, end)) >= 0:
@@ -43,11 +43,16 @@ class Tags:
             closed = closing >= 0
             body_end = closing if closed else len(text)
             starts = [match.start() for match in beginning.finditer(text, first, body_end)]
+            end = closing + len(self.closing) if closed else len(text)
             if not starts and not closed:
                 return
             starts = starts or [text.rfind(self.opening, first, body_end)]
-            body = text[starts[-1] + len(self.opening) : body_end]
-            end = closing + len(self.closing) if closed else len(text)
+            # Of "<a> is a tag. <a>x</a>" the body is x. A mark inside a body is left as it is.
+            insides = [start + len(self.opening) for start in starts]
+            inside = next((i for i in insides if not text.startswith(" ", i)), insides[-1])
+            body = text[inside:body_end]
+            if body == " and ":  # "put it between <a> and </a>"
+                continue
             yield Block(starts[0], end, body.strip(), closed)
 
 

@@ -74,7 +74,8 @@ class Task:
     def find_answer(self, turns: Sequence[str]) -> str | None:
         """The answer in the Reasoner's turns: none from a thought, a call or an invented reply."""
         prose = [after_thought(turn) for turn in turns]
-        if self.answer != self.call:  # or else the last call is itself the answer
+        marks = self.answer.wrap("") if isinstance(self.answer, Tags | Fence) else None
+        if marks != self.call.wrap(""):  # or else the last call is itself the answer
             prose = [without(text, self.call) for text in prose]
         prose = [without(text, self.reply) for text in prose]
         if self.answer is None:
@@ -151,6 +152,8 @@ def text_only(tool: Callable[[list[str]], Any], calls: list[Call]) -> list[Any]:
 
 def scores_of(task: Task, leaves: list[Any]) -> list[float]:
     """A score from 0 to 1 for each finished leaf."""
+    if task.judge is None and type(task).solves is not Task.solves:  # a subclass has its own
+        return [float(task.solves(leaf.answer, leaf.problem)) for leaf in leaves]
     if task.judge is None:
         return list(map(float, _compare(task, [(leaf.answer, leaf.problem) for leaf in leaves])))
     verdicts = one_each(task.judge, leaves, "judge")

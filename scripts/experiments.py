@@ -13,7 +13,6 @@ import re
 import shutil
 import sys
 import time
-from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 from statistics import fmean
@@ -49,7 +48,7 @@ SAME_START = ("two", "otc", "frozen-helper", "frozen-reasoner", "flat")  # they 
 
 
 def settings_of(arm: str, seed: int, split: str) -> tuple[msarl.Settings, Task]:
-    changes = dict(ARMS[arm], seed=seed, eval_data=f"places_{split}", eval_every=0)
+    changes: dict[str, Any] = ARMS[arm] | dict(seed=seed, eval_data=f"places_{split}", eval_every=0)
     records = changes.pop("records", 1)
     if records > 1:
         changes["warm_data"] = places.problems("places_examples", records)
@@ -201,9 +200,7 @@ def report(rows: Path) -> None:
     arms = {arm: [latest[key] for key in sorted(latest) if key[0] == arm] for arm in ARMS}
     page = rows.with_suffix(".md")
     text = page.read_text()
-    tables: list[Callable[..., list[list[str]]]]
-    tables = [main_table, otc_table, claim_table, controls_table]
-    for make in tables:
+    for make in (main_table, otc_table, claim_table, controls_table):
         header, *body = make(arms)
         lines = [f"| {' | '.join(line)} |\n" for line in (header, ["---"] * len(header), *body)]
         mark = f"<!-- {make.__name__} -->\n"

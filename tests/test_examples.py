@@ -89,7 +89,7 @@ def test_unit_tests_pay_for_right_values_and_for_nothing_else(scripted):
     scores = {
         "def add(a, b):\n    print('working', end='')\n    return a + b": 1,
         "def add(a, b):\n    return 3": 0.5,
-        "exit()": 0,
+        "print(3)\nexit()": 0,
         "print('passed')\nraise SystemExit": 0,
         "class Any:\n    def __eq__(self, other):\n        return True\ndef add(a, b):\n    return Any()": 0,
     }

@@ -82,7 +82,7 @@ def test_the_choice_follows_the_card_and_the_disk():
     assert [pick.preset + "+" * ("lora" in pick.changes) for pick in picks] == [
         "tiny", "places", "paper+", "paper", "paper+", "places", "tiny",
     ]  # fmt: skip
-    assert (picks[1].changes, picks[0].changes, picks[3].changes) == ({"recompute": True}, {}, {})
+    assert (picks[1].changes, picks[0].changes, picks[3].changes) == ({"recompute": True, "cache_tokens": 2**15}, {}, {})
     assert "the disk has 60 GiB and a larger run needs 88" in machine.choose(79, 60)[1]
 
 

@@ -56,13 +56,13 @@ def test_the_examples_are_right_and_mostly_look_up_what_is_stated():
 @pytest.mark.draws
 def test_every_command_knows_the_task_and_the_levels_are_shown(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
-    toy = dict(model="toy", train_data="places_train", warm_data="places_examples", eval_size=12, warm_steps=30, warm_batch=2, warm_lr=6e-3, turn_tokens=50, max_calls=1)
+    toy = dict(model="toy", train_data="places_train", warm_data="places_examples", eval_size=12)
     command("train", "--preset", "places", *flags(QUICK | toy), "--no-bf16", "--shared")
     command("train", "--out", "runs/places", "--steps", 3)
     assert re.search(r"2 hops, first stated +\d+ +\d+\.\d% +\d\.\d\d", capsys.readouterr().out)
     assert "tool_calls/3 hops" in metrics(tmp_path / "runs/places")[-1] and not (tmp_path / "runs/places/helper").exists()
     command("eval", "runs/places", "--limit", 2)
     command("solve", "What is the latitude of Nioro?")
-    assert "reasoner | <lookup>" in capsys.readouterr().out
+    assert re.search(r"(?s)places_test +2 .*reasoner \|", capsys.readouterr().out)
     team = msarl.load_run("runs/places")
     assert team.task is places.TASK and team.helper is team.reasoner

@@ -4,6 +4,7 @@ import errno
 import itertools
 import json
 import os
+import random
 import resource
 import shutil
 import signal
@@ -43,6 +44,11 @@ from rollout import MATHS
 def state(folder):
     stored = torch.load(folder / "checkpoint.pt", weights_only=True)
     return stored["weights"], [optimiser["state"] for optimiser in stored["optimisers"].values()]
+
+
+def restless_reward(leaf):
+    """Unequal wherever two leaves' words are, so that both agents have a gradient."""
+    return random.Random(str(leaf.turns)).random()
 
 
 def assert_same_run(one, other):
@@ -174,6 +180,7 @@ def ctrl_c_at(monkeypatch):
         (msarl, "update", 3, 1, 2),  # between its two agents
         (msarl, "update", 3, 2, 0),
         (msarl, "answer_greedily", 2, 1, 2),
+        (msarl, "answer_greedily", 1, 1, 0),  # the warm start is kept
         (torch, "save", 1, 1, 0),
     ],
 )
@@ -181,12 +188,33 @@ def test_ctrl_c_saves_whole_steps_only(warm, tmp_path, ctrl_c_at, owner, name, n
     settings = quick(**warm, steps=3, save_every=0, eval_every=2, otc="group")
     ctrl_c_at(owner, name, nth, presses)
     with pytest.raises(KeyboardInterrupt):
-        msarl.train(settings, tmp_path / "stopped", reward=length_reward)
+        msarl.train(settings, tmp_path / "stopped", reward=restless_reward)
     assert folders.read_checkpoint(tmp_path / "stopped")["step"] == kept == folders.step_of(tmp_path / "stopped/helper")
     assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
     for folder in ("stopped", "whole"):
-        msarl.train(settings, tmp_path / folder, reward=length_reward)
+        msarl.train(settings, tmp_path / folder, reward=restless_reward)
     assert_same_run(tmp_path / "stopped", tmp_path / "whole")
+
+
+def test_an_exception_of_the_users_loses_no_finished_step(warm, tmp_path):
+    with pytest.raises(ZeroDivisionError):
+        msarl.train(quick(**warm, steps=9, save_every=0), tmp_path, log=lambda row: 1 / (row["step"] - 2))
+    assert folders.read_checkpoint(tmp_path)["step"] == 2
+
+
+def test_a_format_2_run_on_alpaca_rows_goes_on_with_their_inputs(tmp_path, monkeypatch, capsys):
+    rows = [{"instruction": f"Add {a}", "input": "and 1.", "output": a + 1} for a in range(6)]
+    settings = quick(train_data=save_problems(tmp_path / "a.jsonl", rows[:3]), eval_data=save_problems(tmp_path / "b.jsonl", rows[3:]))
+    run, load = tmp_path / "run", data.load
+    with monkeypatch.context() as released:
+        released.setattr(data, "load", lambda path, **_: [replace(each, question=each.row["instruction"]) for each in load(path)])
+        released.setattr(folders, "FORMAT", 2)
+        msarl.train(settings, run)
+    torch.save({key: value for key, value in torch.load(run / "checkpoint.pt").items() if key != "answers"}, run / "checkpoint.pt")
+    msarl.train(replace(settings, steps=3), run)
+    command("eval", run, "--out", tmp_path / "scores")
+    assert "reads some of the run's problems differently" in capsys.readouterr().err
+    assert folders.problems_in(tmp_path / "scores/1_b.jsonl")[0].question == "Add 3\n\nand 1."
 
 
 def test_ctrl_c_inside_a_save_is_no_full_disk(tmp_path, monkeypatch, capsys):
@@ -207,8 +235,8 @@ def test_ctrl_c_inside_a_save_is_no_full_disk(tmp_path, monkeypatch, capsys):
 
 
 def test_running_out_of_memory_halves_the_cache_or_the_pack_and_loses_nothing(warm, tmp_path, monkeypatch, capsys):
-    common = dict(**warm, updates=2)
-    msarl.train(quick(**common, cache_tokens=2**14, pack_tokens=200), tmp_path / "roomy", reward=length_reward)
+    common = dict(**warm, updates=2, n=4)
+    msarl.train(quick(**common, cache_tokens=2**14, pack_tokens=200), tmp_path / "roomy", reward=restless_reward)
     generate, backward = rollout_module.generate, msarl.packs_of
 
     def small_cache(*arguments, **options):
@@ -223,7 +251,7 @@ def test_running_out_of_memory_halves_the_cache_or_the_pack_and_loses_nothing(wa
 
     monkeypatch.setattr(rollout_module, "generate", small_cache)
     monkeypatch.setattr(msarl, "packs_of", small_packs)
-    msarl.train(quick(**common, cache_tokens=2**16, pack_tokens=400), tmp_path / "tight", reward=length_reward)
+    msarl.train(quick(**common, cache_tokens=2**16, pack_tokens=400), tmp_path / "tight", reward=restless_reward)
     assert_same_run(tmp_path / "roomy", tmp_path / "tight")
     said = capsys.readouterr().err
     assert said.count("--cache-tokens 16384") == said.count("--pack-tokens 200") == 2  # once for each agent

@@ -4,6 +4,7 @@ import asyncio
 import json
 import re
 from dataclasses import replace
+from pathlib import Path
 
 import numpy
 import pytest
@@ -12,7 +13,7 @@ from conftest import DATA, ROOT, quick, qwen_like, save_problems
 
 import msarl
 from msarl_kit import lessons, scores, transcripts
-from rollout import MATHS, Leaf, Problem, Row, Tags, Task, rollout
+from rollout import MATHS, Fence, Leaf, Problem, Row, Tags, Task, rollout
 
 TASK = Task(prompt="", call=Tags("<s>", "</s>"), reply=Tags("<r>", "</r>"), tool=lambda calls: calls)
 
@@ -92,6 +93,26 @@ def test_a_judge_gets_the_finished_leaves_in_one_batch_and_may_give_partial_cred
     assert batches == [["1", "0.25"]]
     assert [(leaf.score, leaf.correct) for leaf in leaves] == [(1, True), (0.25, False), (0, False)]
     assert scores.summarise(leaves, 1, team.task)["score"] == pytest.approx(1.25 / 3)
+
+
+def test_an_answer_may_be_the_last_call_and_a_subclass_keeps_its_methods(scripted):
+    assert replace(MATHS, answer=Fence("python")).find_answer(["```python\n1\n```", "```python\n2\n```"]) == "2\n"
+
+    class Lenient(Task):
+        def solves(self, answer, problem):
+            return True
+
+    team = scripted(lambda text: text[0], task=Lenient(prompt="", call=TASK.call, reply=TASK.reply))
+    team.reasoner.prompt = lambda system, user: team.reasoner.encode("mine")
+    (leaf,) = rollout(team, [Problem("q", "a")])
+    assert (leaf.answer, leaf.correct) == ("m", True)
+
+
+def test_otc_keeps_apart_problems_that_share_a_question():
+    problems = [Problem("How many?", "", row={"database": Path(name)}) for name in "ab"]
+    leaves = [Leaf(problem=problem, reasoner=Row(), correct=True, calls=calls) for problem, calls in zip(problems, (0, 3)) for _ in range(4)]
+    msarl.score(leaves, quick(otc="group"))
+    assert [leaf.reward for leaf in leaves] == [1] * 8
 
 
 def test_the_notice_that_no_calls_are_left_is_the_tasks(scripted):
@@ -212,4 +233,4 @@ def test_the_docs_other_tasks_work_as_they_say():
     assert example.outputs == animals.tool(["7"])
     assert transcripts.share(example.turns[1], "a red owl", animals) == (["owl. "], "<answer>owl</answer>")
     prices = in_the_docs("The model's own function calling")["TASK"]
-    assert prices.tool(['{"name": "price_of", "arguments": {"item": "fig"}}']) == ["9"]
+    assert prices.tool(['{"name": "price_of", "arguments": {"item": "fig"}}']) == [9]
