@@ -265,8 +265,14 @@ def switches() -> tuple[dict[str, Any], dict[str, Any]]:
 
 
 def mechanisms(args: Any) -> None:
-    settings, team, batch = set_up(args, 3, m=4, n=2, cache_tokens=2**12 + 2**11)
-    roll: Any = partial(scripted_rollout, team, batch, settings, args.tokens // 6)
+    m, n, cache_tokens = (8, 4, 2**14) if args.long else (4, 2, 2**12 + 2**11)
+    settings, team, batch = set_up(args, 3, m=m, n=n, cache_tokens=cache_tokens)
+    if args.long:  # with five layers, a CPU has time for many long, uneven turns
+        for agent in team.agents.values():
+            agent.model.model.layers = agent.model.model.layers[:5]
+            agent.model.config.num_hidden_layers = 5
+    longest = args.tokens if args.long else args.tokens // 6
+    roll: Any = partial(scripted_rollout, team, batch, settings, longest)
     # The first question's rewards are all equal, so its rows have no advantage.
     rows = [leaf.reasoner.with_advantage(float(leaf.problem != batch[0])) for leaf in roll()]
     optimiser = msarl.adam(team.reasoner, 0.0)
@@ -312,6 +318,7 @@ def main() -> None:
     parser.add_argument("--model", default=msarl.preset("smol").model)
     parser.add_argument("--data", default="gsm8k_test", help="where the prompts come from")
     parser.add_argument("--tokens", type=int, default=192, help="the longest turn")
+    parser.add_argument("--long", action="store_true", help="mechanisms: more and longer turns")
     parser.add_argument("--no-bf16", dest="bf16", action="store_false", default=BF16)
     args = parser.parse_args()
     if "paper" in args.modes and not ON_GPU:

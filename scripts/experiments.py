@@ -150,7 +150,7 @@ def claim_table(arms: dict[str, list[Result]]) -> list[list[str]]:
     lines[0] += ["tokens read by the Reasoner", "by the Helper"]
     for records, two, one in (("1", "two", "one"), ("4", "two-long", "one-long")):
         seeds = [result["seed"] for result in arms[one]]
-        for arm in (two, one):
+        for arm in (two, one) if seeds else ():
             results = [result for result in arms[arm] if result["seed"] in seeds]
             line = [records, f"`{arm}`", percent(results, "before"), percent(results, "after")]
             line.append(less(results, arms[two]) if arm == one else "")
@@ -162,7 +162,7 @@ def claim_table(arms: dict[str, list[Result]]) -> list[list[str]]:
 
 def controls_table(arms: dict[str, list[Result]]) -> list[list[str]]:
     lines = [["arm", "seeds", "before RL, %", "after, %", "less `two` (95% interval)"]]
-    for arm in ("frozen-helper", "frozen-reasoner", "flat", "shared", "answers"):
+    for arm in filter(arms.get, ("frozen-helper", "frozen-reasoner", "flat", "shared", "answers")):
         results = arms[arm]
         before = percent(results, "before") if arm != "answers" else ""
         seeds = ", ".join(str(result["seed"]) for result in results)
