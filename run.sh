@@ -17,6 +17,6 @@ if [ "${1:-}" = test ]; then
   cd "$root"
   "$python" -m ruff check .
   "$python" -m mypy . --exclude '^(tests|build|dist|runs|shared)/'
-  PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 exec "$python" -m pytest -q "${@:2}"
+  PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 exec "$python" -m pytest -q -p xdist.plugin -n 2 "${@:2}"
 fi
 exec "$python" "$root/msarl.py" train "$@"

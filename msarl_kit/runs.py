@@ -212,7 +212,7 @@ class Run:
         folders.write_text(self.folder / "run.json", json.dumps(self._record, indent=2))
         # What was logged after the checkpoint is about to be done again.
         folders.write_rows(self.folder / "metrics.jsonl", self.log)
-        for path in self.folder.glob("*/step_*"):
+        for path in [*self.folder.glob("eval/step_*"), *self.folder.glob("trees/step_*")]:
             number = path.stem.removeprefix("step_")
             if number.isdigit() and int(number) > self.step:
                 path.unlink()
