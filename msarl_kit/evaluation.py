@@ -31,6 +31,8 @@ def load_run(folder: str | Path, task: Task = MATHS, **changes: Any) -> Team:
 
     They decode greedily. `changes` are settings, such as `temperature=0.7` or `device="cpu"`.
     """
+    if not isinstance(task, Task):
+        raise TypeError(f"task must be a Task, such as your file's TASK, not {task!r}")
     folders.describe(Path(folder))
     return team_for(settings_for(str(folder), {"temperature": 0.0} | changes, task), task)
 
@@ -62,7 +64,7 @@ def _agents_of(folder: Path, named: dict[str, Any], task: Task) -> Settings:
     record = folders.describe(folder)
     settings = folders.stored_settings(record)
     if record["task"]["own"] and task is MATHS:
-        raise ValueError(f"{folder} was trained on its own task: name it with --task or task=")
+        raise ValueError(f"{folder} was trained on its own task: pass --task FILE.py, or TASK")
     if fingerprint.task_differs(record["task"], task):
         notice(f"{folder} was trained on another task than this one.")
 

@@ -21,6 +21,8 @@ _MAY_BE_PATHS = ("model", "helper", "train_data", "eval_data", "warm_data")
 
 def describe(folder: Path) -> dict[str, Any]:
     """The contents of a run's run.json."""
+    if not folder.exists():
+        raise ValueError(f"there is no run at {folder}")
     try:
         record = json.loads((folder / "run.json").read_text())
         number = int(record["format"])

@@ -70,14 +70,18 @@ class Course:
         self._examples = self._that_fit(problems.examples)
         name = name_of(settings.warm_data)
         if too_long := len(problems.examples) - len(self._examples):
-            reason = f"{too_long} row(s) longer than the context of {team.context} tokens"
+            context = min(map(team.context_of, team.agents.values()))
+            reason = f"{too_long} row(s) longer than the context of {context} tokens"
             if not self._examples:
-                raise ValueError(f"--warm-data {name} has no row to imitate: {reason}")
+                raise ValueError(
+                    f"--warm-data {name} has only {reason}: raise --context if the model allows, "
+                    "or add --warm-steps 0 --helper-warm-steps 0"
+                )
             notice(f"{name}: dropped {reason}")
         if (self._examples or problems.taught) and not toy.is_set(name):
             notice(f"{name}: the warm start uses {len(self._examples or problems.taught)} row(s)")
         if slow := sum(map(self._overruns_a_turn, self._examples)):
-            notice(f"{name}: {slow} of them have a turn longer than --turn-tokens allows in RL")
+            notice(f"{name}: {slow} row(s) have a turn longer than --turn-tokens {team.turn_tokens}")
 
     def for_agent(self, agent: Agent) -> tuple[int, Iterator[Row]]:
         """An agent's number of SFT steps, and its rows. One that plays both roles gets a mix."""

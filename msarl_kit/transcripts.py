@@ -62,10 +62,10 @@ def usable(name: str, problems: list[Problem], task: Task, max_calls: int) -> li
         if not leaf.score:
             why = "whose transcript ends on a wrong answer"
             if leaf.answer is None:
-                why = "with no answer that this run's --task can find"
+                why = "with no answer in the task's form, such as \\boxed{} for maths"
             dropped[why].append(leaf.problem.question)
     reasons = [
-        f"{len(rows)} row(s) {why} (first: {rows[0]!r:.50})" for why, rows in dropped.items()
+        f"{len(rows)} row(s) {why} (first: {rows[0]:.50}...)" for why, rows in dropped.items()
     ]
     if not examples:
         raise Unusable(f"--warm-data {name} has no row to imitate: {'; '.join(reasons)}")

@@ -20,7 +20,8 @@ from pathlib import Path
 TORCH = "torch>=2.6"
 TORCH_FAMILY = ["torch", "torchvision", "torchaudio"]  # transformers imports any that it finds
 TRAINING = ["transformers>=5.17", "jinja2>=3.1.6", "tqdm", "numpy", "scipy", "matplotlib"]
-TESTING = ["ruff", "mypy", "pytest", "pytest-xdist", "pyarrow", "tensorboard", "setuptools>=64", "wheel", "pip"]
+TESTING = ["ruff", "mypy", "pytest", "pytest-xdist", "pyarrow", "tensorboard"]
+TESTING += ["setuptools>=64", "wheel", "pip"]
 
 SCRIPT = Path(__file__).resolve()
 VENV = SCRIPT.parents[1] / ".venv"

@@ -311,7 +311,7 @@ def test_the_test_command_adds_only_its_tools(machine):
     lines = machine.run("test", "-k", "grpo").stdout.splitlines()
     assert machine.fetched() == INSTALL["TESTING"]
     assert [line.split()[0] for line in lines] == ["ruff", "mypy", "pytest"]
-    assert lines[-1] == "pytest -q -k grpo"
+    assert lines[-1] == "pytest -q -p xdist.plugin -n 2 -k grpo"
 
 
 def test_bad_input_gets_one_line(machine):
