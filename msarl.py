@@ -131,8 +131,8 @@ def _charge_for_calls(leaves: list[Leaf], settings: Settings, fewest_calls: dict
                 fewest_calls[key] = min(leaf.calls, fewest_calls.get(key, leaf.calls))
     for leaf in leaves:
         fewest = fewest_calls.get(key_of(leaf.problem), 0)
-        # Partial credit pays too, or a near miss would outearn a right answer. With fewer calls
-        # than k* it pays nothing. A penalty is left alone: to scale it would reward calling.
+        # Partial credit is charged too, or a near miss would outearn a right answer. Fewer calls
+        # than k* cost nothing. A penalty is left alone: to scale it would reward calling.
         if leaf.reward > 0:
             leaf.reward *= grpo.otc_factor(max(leaf.calls, fewest), fewest, settings.otc_c)
 

@@ -81,7 +81,7 @@ class Course:
         if (self._examples or problems.taught) and not toy.is_set(name):
             notice(f"{name}: the warm start uses {len(self._examples or problems.taught)} row(s)")
         if slow := sum(map(self._overruns_a_turn, self._examples)):
-            notice(f"{name}: {slow} row(s) have a turn longer than --turn-tokens {team.turn_tokens}")
+            notice(f"{name}: {slow} row(s) have a turn over --turn-tokens {team.turn_tokens}")
 
     def for_agent(self, agent: Agent) -> tuple[int, Iterator[Row]]:
         """An agent's number of SFT steps, and its rows. One that plays both roles gets a mix."""
