@@ -190,7 +190,7 @@ def draw(arms: dict[str, list[Result]], path: Path) -> None:
         bars.bar(places_of_bars, heights, 0.4, color=colour, label=f"{when} RL")
     bars.set_xticks(range(len(levels)), [level[1:].replace(", ", ",\n") for level in levels])
     bars.set(title="Test questions, by kind", ylim=(0, 103))
-    bars.legend(loc="lower right")
+    bars.legend(loc="lower right", framealpha=1)
     picture.savefig(path)
 
 
