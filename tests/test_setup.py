@@ -46,7 +46,7 @@ if "--target" in words:
 print("pip says hello")
 numbers = lambda version: [int(part) for part in re.findall(r"\\d+", version)]
 for requirement in [word for word in words if not word.startswith("-")]:
-    name, version = re.match(r"(\\w+)[>=]*(.*)", requirement.removesuffix(".*")).groups()
+    name, version = re.match(r"(\\w+)[>=]*(.*)", requirement.removesuffix(".*").replace("-", "_")).groups()
     seen = [Path(entry, f"{name}-0.dist-info/METADATA") for entry in sys.path]
     seen = [file.read_text().split()[-1] for file in seen if file.exists()]
     if seen and numbers(seen[0]) >= numbers(version):
