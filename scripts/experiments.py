@@ -37,6 +37,7 @@ ARMS: dict[str, dict[str, Any]] = {
     "flat": dict(flat_advantage=True),
     "shared": dict(shared=True),
     "answers": dict(mode="cot", steps=0, warm_steps=30, warm_batch=16),
+    "more-sft": dict(steps=0, helper_warm_steps=36),
     "one": dict(mode="tool"),
     "two-long": LONG | dict(helper_warm_steps=24),
     "one-long": LONG | dict(mode="tool"),
@@ -162,9 +163,10 @@ def claim_table(arms: dict[str, list[Result]]) -> list[list[str]]:
 
 def controls_table(arms: dict[str, list[Result]]) -> list[list[str]]:
     lines = [["arm", "seeds", "before RL, %", "after, %", "less `two` (95% interval)"]]
-    for arm in filter(arms.get, ("frozen-helper", "frozen-reasoner", "flat", "shared", "answers")):
+    controls = ("frozen-helper", "frozen-reasoner", "flat", "shared", "more-sft", "answers")
+    for arm in filter(arms.get, controls):
         results = arms[arm]
-        before = percent(results, "before") if arm != "answers" else ""
+        before = percent(results, "before") if results[0]["after"]["step"] else "no RL"
         seeds = ", ".join(str(result["seed"]) for result in results)
         lines.append([f"`{arm}`", seeds, before, percent(results, "after")])
         lines[-1].append(less(results, arms["two"]))
