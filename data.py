@@ -404,7 +404,8 @@ class _Row:
             elif role not in ("assistant", "system"):
                 self.doubts.append(_UNREAD_MESSAGES)
         # A row may have its question both as text and in a chat. The chat says more.
-        earlier = max((before for before, asked, _ in chats.values() if asked == question), key=len)
+        histories = [before for before, asked, _ in chats.values() if asked == question]
+        earlier = max(histories, key=len)
         return earlier, question and f"{self.first(_CONTEXT)} {question}".strip()
 
     def messages(self, earlier: _Turns) -> tuple[tuple[str, str], ...]:
@@ -701,4 +702,6 @@ def _split_by_story(problems: list[Problem]) -> tuple[list[Problem], list[Proble
     test: set[str] = set()
     for group in sorted(set(story.values()), key=lambda group: (-len(group), min(group))):
         min(train, test, key=len).update(group)  # the largest stories first, to the smaller half
-    return [p for p in problems if p.question in train], [p for p in problems if p.question in test]
+    train_problems = [problem for problem in problems if problem.question in train]
+    test_problems = [problem for problem in problems if problem.question in test]
+    return train_problems, test_problems

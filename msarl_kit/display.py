@@ -45,8 +45,12 @@ def show(turns: Sequence[Sequence[str]], indent: str = "") -> str:
 
 def show_trees(leaves: list[Leaf], m: int, n: int, count: int) -> str:
     """Trees whose rewards differ come first, because only they teach anything."""
-    trees = sorted(chunks(leaves, m * n), key=lambda tree: len({leaf.reward for leaf in tree}) == 1)
+    trees = sorted(chunks(leaves, m * n), key=_teaches_nothing)
     return f"\n\n{'=' * 100}\n\n".join(_show_tree(tree, n) for tree in trees[:count]) + "\n"
+
+
+def _teaches_nothing(tree: list[Leaf]) -> bool:
+    return len({leaf.reward for leaf in tree}) == 1
 
 
 def _show_tree(tree: list[Leaf], n: int) -> str:
