@@ -27,8 +27,7 @@ from rollout import Task
 
 Result = dict[str, Any]  # a row of results.jsonl
 
-# A look-up that returns four records costs about four times as much, so those runs are smaller.
-LONG = dict(records=4, questions=6, steps=6, eval_size=75, warm_steps=24)
+LONG = dict(records=4, helper_warm_steps=36)  # to find a fact among four records takes more SFT
 ARMS: dict[str, dict[str, Any]] = {
     "two": {},
     "otc": dict(otc="group"),
@@ -39,7 +38,7 @@ ARMS: dict[str, dict[str, Any]] = {
     "answers": dict(mode="cot", steps=0, warm_steps=30, warm_batch=16),
     "more-sft": dict(steps=0, helper_warm_steps=36),
     "one": dict(mode="tool"),
-    "two-long": LONG | dict(helper_warm_steps=24),
+    "two-long": LONG,
     "one-long": LONG | dict(mode="tool"),
 }
 SAME_START = ("two", "otc", "frozen-helper", "frozen-reasoner", "flat")  # they differ only in RL
