@@ -27,7 +27,6 @@ from rollout import Task
 
 Result = dict[str, Any]  # a row of results.jsonl
 
-LONG = dict(records=4, helper_warm_steps=36)  # to find a fact among four records takes more SFT
 ARMS: dict[str, dict[str, Any]] = {
     "two": {},
     "otc": dict(otc="group"),
@@ -38,8 +37,8 @@ ARMS: dict[str, dict[str, Any]] = {
     "answers": dict(mode="cot", steps=0, warm_steps=30, warm_batch=16),
     "more-sft": dict(steps=0, helper_warm_steps=36),
     "one": dict(mode="tool"),
-    "two-long": LONG,
-    "one-long": LONG | dict(mode="tool"),
+    "two-long": dict(records=4, helper_warm_steps=36),  # four records take more SFT to read
+    "one-long": dict(records=4, mode="tool"),
 }
 SAME_START = ("two", "otc", "frozen-helper", "frozen-reasoner", "flat")  # they differ only in RL
 
