@@ -14,7 +14,7 @@ from dataclasses import dataclass, field
 from functools import cache
 from inspect import isawaitable
 from itertools import chain
-from threading import Thread
+from threading import Thread, current_thread
 from typing import Any, NamedTuple
 
 from data import Problem
@@ -121,15 +121,18 @@ def awaited(values: Sequence[Any]) -> list[Any]:
     pending = list(filter(isawaitable, values))
     if not pending:
         return list(values)
-    results = iter(asyncio.run_coroutine_threadsafe(together(pending), _event_loop()).result())
+    # A loop cannot wait for itself, as it would if an async judge asked an async `is_right`.
+    caller = current_thread()
+    loop = _event_loop(caller if caller.name == __name__ else None)
+    results = iter(asyncio.run_coroutine_threadsafe(together(pending), loop).result())
     return [next(results) if isawaitable(value) else value for value in values]
 
 
 @cache
-def _event_loop() -> asyncio.AbstractEventLoop:
+def _event_loop(waiting: Thread | None) -> asyncio.AbstractEventLoop:
     """One for good, as async clients bind to theirs. Its thread lets it run inside a notebook."""
     loop = asyncio.new_event_loop()
-    Thread(target=loop.run_forever, daemon=True).start()
+    Thread(target=loop.run_forever, name=__name__, daemon=True).start()
     return loop
 
 

@@ -95,6 +95,18 @@ def test_a_judge_gets_the_finished_leaves_in_one_batch_and_may_give_partial_cred
     assert scores.summarise(leaves, 1, team.task)["score"] == pytest.approx(1.25 / 3)
 
 
+def test_an_async_judge_may_ask_an_async_is_right(scripted):
+    async def is_right(answer, truth):
+        return answer == truth
+
+    async def judge(leaves):
+        return [task.solves(leaf.answer, leaf.problem) for leaf in leaves]
+
+    task = replace(TASK, is_right=is_right, judge=judge)
+    leaves = rollout(scripted(lambda text: "a", task=task), [Problem("q", "a"), Problem("q", "b")])
+    assert [leaf.correct for leaf in leaves] == [True, False]
+
+
 def test_an_answer_may_be_the_last_call_and_a_subclass_keeps_its_methods(scripted):
     assert replace(MATHS, answer=Fence("python")).find_answer(["```python\n1\n```", "```python\n2\n```"]) == "2\n"
 
