@@ -25,6 +25,7 @@ REPLY = Tags("<result>", "</result>")
 ANSWER = Tags("<answer>", "</answer>")
 
 SETS = {"places_train": 1000, "places_dev": 100, "places_test": 150, "places_examples": 20}
+SETS["places_more_examples"] = 100  # too many to memorise which ones skip a look-up, for --otc
 SETTINGS: dict[str, Any] = dict(
     model="HuggingFaceTB/SmolLM2-135M-Instruct", builtin_task="places",
     train_data="places_train", eval_data="places_test", warm_data="places_examples",
@@ -122,6 +123,8 @@ _TEMPLATES = {
     "2 hops, first stated": ["{city} is in {country}. What is that country's {field}?"],
     "3 hops, first stated": ["{city} is in {country}. What is the {field} of the capital there?"],
 }
+# Most of the examples that state their first fact look it up all the same.
+_SKIPS_ONE_IN = {"examples": 4, "more_examples": 3}
 
 
 def _chain(city: str, hops: int, rng: random.Random) -> list[Hop]:
@@ -171,9 +174,8 @@ def problems(name: str, records: int = 1) -> list[Problem]:
         country = Hop(city, "country").fact
         question = template.format(city=city, country=country, field=chain[-1].field)
         transcript = ""
-        if split == "examples":
-            # Of the eight examples that state their first fact, six look it up all the same.
-            skips = level.endswith("stated") and lap == 0
+        if split in _SKIPS_ONE_IN:
+            skips = level.endswith("stated") and lap % _SKIPS_ONE_IN[split] == 0
             transcript = _transcript(chain[1:] if skips else chain, records)
         found.append(Problem(question, chain[-1].fact, level, transcript=transcript))
     return found

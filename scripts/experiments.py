@@ -27,9 +27,15 @@ from rollout import Task
 
 Result = dict[str, Any]  # a row of results.jsonl
 
+# A start from which the Reasoner sometimes tries the shortcut, and enough RL to make it a habit.
+EXPLORING: dict[str, Any] = dict(
+    warm_data="places_more_examples", warm_steps=36, helper_warm_steps=36, lr=3e-5, steps=24
+)
 ARMS: dict[str, dict[str, Any]] = {
     "two": {},
     "otc": dict(otc="group"),
+    "two-100": EXPLORING,
+    "otc-100": EXPLORING | dict(otc="group"),
     "frozen-helper": dict(freeze_helper=True),
     "frozen-reasoner": dict(lr=0.0),
     "flat": dict(flat_advantage=True),
@@ -40,7 +46,9 @@ ARMS: dict[str, dict[str, Any]] = {
     "two-long": dict(records=4, helper_warm_steps=36),  # four records take more SFT to read
     "one-long": dict(records=4, mode="tool"),
 }
-SAME_START = ("two", "otc", "frozen-helper", "frozen-reasoner", "flat")  # they differ only in RL
+# Arms that differ only in RL, and the arm whose warm start they have.
+SAME_START = dict.fromkeys(["two", "otc", "frozen-helper", "frozen-reasoner", "flat"], "two")
+SAME_START |= dict.fromkeys(["two-100", "otc-100"], "two-100")
 
 
 # ---- Running ----
@@ -59,10 +67,10 @@ def settings_of(arm: str, seed: int, split: str) -> tuple[msarl.Settings, Task]:
     return msarl.preset("places", **changes), places.TASK if records == 1 else places.task(records)
 
 
-def copy_warm_start(folder: Path, settings: msarl.Settings, split: str) -> None:
+def copy_warm_start(folder: Path, arm: str, settings: msarl.Settings, split: str) -> None:
     """Arms that share a seed's warm start and first evaluation compute them once."""
-    start = folder.with_name(f"start-{settings.seed}")
-    plain, _ = settings_of("two", settings.seed, split)
+    start = folder.with_name(f"start-{arm}-{settings.seed}")
+    plain, _ = settings_of(arm, settings.seed, split)
     if not (start / "helper/step.txt").exists():
         msarl.train(replace(plain, steps=0), start)
     shutil.copytree(start, folder)
@@ -75,7 +83,7 @@ def run(arm: str, seed: int, split: str, out: Path) -> Result:
     folder = out / split / f"{arm}-{seed}"
     began = time.process_time()
     if arm in SAME_START and not folder.exists():
-        copy_warm_start(folder, settings, split)
+        copy_warm_start(folder, SAME_START[arm], settings, split)
     msarl.train(settings, folder, task=task)
 
     log = folders.read_rows(folder / "metrics.jsonl")

@@ -26,7 +26,7 @@ def city_in(problem):
 
 def test_answers_are_the_gazetteers_and_no_country_is_in_two_splits():
     countries = {}
-    for split in ("train", "dev", "test", "examples"):
+    for split in ("train", "dev", "test", "examples", "more_examples"):
         countries[split] = set()
         for problem in places.problems(f"places_{split}")[:150]:
             city = CITIES[city_in(problem)]
@@ -37,7 +37,7 @@ def test_answers_are_the_gazetteers_and_no_country_is_in_two_splits():
             assert city["city"] != country["capital"]
             countries[split].add(city["country"])
     assert not countries["test"] & countries["dev"]
-    assert not (countries["train"] | countries["examples"]) & (countries["test"] | countries["dev"])
+    assert not (countries["train"] | countries["examples"] | countries["more_examples"]) & (countries["test"] | countries["dev"])
 
 
 def test_a_look_up_returns_the_nearest_names():
@@ -46,11 +46,12 @@ def test_a_look_up_returns_the_nearest_names():
     assert names == ["Nice", "Nioko I", "Niono", "Nioro"]
 
 
-def test_the_examples_are_right_and_mostly_look_up_what_is_stated():
-    problems = places.problems("places_examples")
+@pytest.mark.parametrize("name, count, look_it_up, skip", [("places_examples", 20, 6, 2), ("places_more_examples", 100, 26, 14)])
+def test_the_examples_are_right_and_mostly_look_up_what_is_stated(name, count, look_it_up, skip):
+    problems = places.problems(name)
     examples = transcripts.usable("examples", problems, places.TASK, max_calls=3)
     skipped = [int(each.problem.level[0]) - len(each.outputs) for each in examples if "stated" in each.problem.level]
-    assert len(examples) == 20 and sorted(skipped) == [0] * 6 + [1] * 2
+    assert len(examples) == count and sorted(skipped) == [0] * look_it_up + [1] * skip
 
 
 @pytest.mark.draws
