@@ -115,6 +115,13 @@ def percent(results: list[Result], when: str, key: str = "accuracy") -> str:
     return f"{text} ({each})" if len(results) > 1 else text
 
 
+def calls(results: list[Result], when: str, level: str = "") -> str:
+    key = f"tool_calls{level}"
+    text = f"{mean_of(results, when, key):.2f}"
+    each = ", ".join(f"{result[when][key]:.2f}" for result in results)
+    return f"{text} ({each})" if len(results) > 1 else text
+
+
 def less(results: list[Result], others: list[Result]) -> str:
     """Points gained on the other arm with the same seeds, and the interval paired by question."""
     by_seed = {other["seed"]: other for other in others}
@@ -142,13 +149,17 @@ def main_table(arms: dict[str, list[Result]]) -> list[list[str]]:
 
 
 def otc_table(arms: dict[str, list[Result]]) -> list[list[str]]:
-    seeds = [result["seed"] for result in arms["otc"]]
-    control = [result for result in arms["two"] if result["seed"] in seeds]
-    levels = [*levels_of(control[0]), ""]
-    lines = [["arm", "accuracy, %", *(f"calls: {level[1:] or 'all'}" for level in levels)]]
-    for name, results in (("`two`", control), ("`otc`", arms["otc"])):
-        calls = [mean_of(results, "after", f"tool_calls{level}") for level in levels]
-        lines.append([name, percent(results, "after"), *(f"{each:.2f}" for each in calls)])
+    levels = [level for level in levels_of(arms["two"][0]) if level.endswith("stated")]
+    lines = [["arm", "before RL, %", "after, %", "calls before", "calls after"]]
+    lines[0] += [f"on {level[1:]}" for level in levels]
+    for control, otc in (("two-100", "otc-100"), ("two", "otc")):
+        seeds = [result["seed"] for result in arms[otc]]
+        for arm in (control, otc):
+            results = [result for result in arms[arm] if result["seed"] in seeds]
+            line = [f"`{arm}`", percent(results, "before"), percent(results, "after")]
+            line += [calls(results, "before"), calls(results, "after")]
+            line += [calls(results, "after", level) for level in levels]
+            lines.append(line)
     return lines
 
 
