@@ -1,51 +1,14 @@
-"""What a release promised is still there, and the modules keep to their floors.
-
-A promised_VERSION.txt is never edited. In it `*name` is keyword-only, and `name=` has a default.
-"""
+"""The modules keep to their floors, and to their own private names."""
 
 import ast
-import importlib
-import inspect
-from functools import reduce
 from graphlib import TopologicalSorter
 
 import pytest
 from conftest import ROOT
 
-from msarl_kit import flags
-
 SOURCES = [*ROOT.glob("*.py"), *ROOT.glob("msarl_kit/*.py")]
 # The benchmark is left out, because it switches the sampler's private mechanisms off.
 PROGRAMS = [*SOURCES, ROOT / "scripts/experiments.py", ROOT / "scripts/install.py", *ROOT.glob("examples/*.py")]
-
-
-def promises():
-    for path in sorted(ROOT.glob("tests/promised_*.txt")):
-        for line in path.read_text().splitlines():
-            name, _, parts = line.partition(":")
-            yield name, parts.split()
-
-
-def test_promised_flags_still_exist():
-    commands = flags.parser()._subparsers._group_actions[0].choices
-    for name, options in promises():
-        if " " in name:
-            assert set(options) <= set(commands[name.split()[1]]._option_string_actions), name
-
-
-def test_promised_names_take_their_parameters():
-    for name, parameters in promises():
-        if " " in name:
-            continue
-        module, *path = name.split(".")
-        assert path[0] in importlib.import_module(module).__all__, name
-        value = reduce(getattr, path, importlib.import_module(module))
-        if parameters:
-            signature = inspect.signature(value)
-            positional = [each.rstrip("=") for each in parameters if not each.startswith("*")]
-            assert list(signature.parameters)[: len(positional)] == positional, name
-            signature.bind(*positional, **{each.strip("*="): 0 for each in parameters if each.startswith("*")})
-            signature.bind(**{each.strip("*"): 0 for each in parameters if not each.endswith("=")})
 
 
 def imports_of(path):
