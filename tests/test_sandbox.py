@@ -30,8 +30,9 @@ import sandbox
 from sandbox import Result, Sandbox, SandboxError
 
 DATA = Path(os.environ.get("MSARL_DATA") or Path(__file__).parents[2] / "shared" / "data")
-# The allow-list is only a courtesy, so the guard tests step around it and meet the kernel.
+# The allow-list is only a courtesy, so the guard tests step around it and meet the layers.
 ESCAPE = "import sys; load = sys.modules['builtins'].__import__; os = load('os'); socket = load('socket')\n"
+CRASH = ESCAPE + "load('ctypes').memset(0, 0, 1)"
 # A kernel that refuses one of libc's calls, named by the function and its first argument.
 REFUSE = """
 libc = ctypes.CDLL(None, use_errno=True)
@@ -40,6 +41,8 @@ libc.{0} = lambda first, *rest: -1 if first.value == {1} else real(first, *rest)
 ctypes.CDLL = lambda *_, **__: libc
 """
 NO_LANDLOCK, NO_SECCOMP = REFUSE.format("syscall", 444), REFUSE.format("prctl", 22)
+NO_KERNEL = REFUSE.format("prctl", 1)  # the first call of each layer
+NO_HOOK = "sys.addaudithook = lambda hook: None"
 BURN = "import time\nwhile time.process_time() < {}: pass\nprint('done')"
 linux = pytest.mark.skipif(sys.platform != "linux", reason="needs /proc")
 
@@ -72,12 +75,39 @@ def require(missing: str) -> Callable[[str], None]:
 def imitate(tmp_path: Path, monkeypatch: pytest.MonkeyPatch) -> Callable[[str], None]:
     """Imitate a faulty machine: each worker that starts from now on first runs these lines."""
 
-    def run_first(lines: str) -> None:
-        start = f"runpy.run_path({sandbox.__file__!r}, run_name='__main__')"
-        (tmp_path / "worker.py").write_text(f"import ctypes, os, random, runpy, sys\n{lines}\n{start}")
-        monkeypatch.setattr(sandbox, "__file__", str(tmp_path / "worker.py"))
+    return lambda lines: run_first(lines, tmp_path, monkeypatch)
 
-    return run_first
+
+def run_first(lines: str, folder: Path, monkeypatch: pytest.MonkeyPatch) -> None:
+    start = f"runpy.run_path({sandbox.__file__!r}, run_name='__main__')"
+    (folder / "worker.py").write_text(f"import ctypes, os, random, runpy, sys\n{lines}\n{start}")
+    monkeypatch.setattr(sandbox, "__file__", str(folder / "worker.py"))
+
+
+@pytest.fixture(scope="module")
+def shop(tmp_path_factory: pytest.TempPathFactory) -> Path:
+    folder = tmp_path_factory.mktemp("shop")
+    (folder / "sales.csv").write_text("item,sold,day\npen,1,2020-01-02\nink,2,2020-03-04\npen,4,2020-03-05\n")
+    (folder / "stock.txt").write_text("7")
+    (folder / "link.txt").symlink_to("stock.txt")
+    (folder / "answers.txt").write_text("12345")
+    pytest.importorskip("numpy").save(folder / "prices.npy", [3, 5])
+    return folder
+
+
+@pytest.fixture(scope="module", params=["hook", "kernel"])
+def layer(request: pytest.FixtureRequest, shop: Path, missing: str, tmp_path_factory) -> Iterator[Sandbox]:
+    """A sandbox with only the audit hook, or only the kernel's layers. Each must hold alone."""
+    if request.param == "kernel" and missing:
+        pytest.skip("this machine lacks a layer")
+    files = ["sales.csv", shop / "link.txt", "prices.npy"]
+    with pytest.MonkeyPatch.context() as patch, warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        run_first(NO_KERNEL if request.param == "hook" else NO_HOOK, tmp_path_factory.mktemp("worker"), patch)
+        patch.chdir(shop)
+        box = Sandbox(60, workers=1, imports=["pandas"], files=files)  # its one worker starts now
+    with box:
+        yield box
 
 
 def wait_for(file: Path) -> str:
@@ -125,6 +155,10 @@ def test_docstring_example() -> None:
         ("from matplotlib import pyplot as p; _, ax = p.subplots(2); ax[0].grid(); 2", "2\n"),
         ("import matplotlib.pyplot as plt; plt.rcParams['font.size'] = 9", ""),
         ("import sys; sys.stdout.write('42'); pass", "42"),
+        ('import sys; sys.stdout.write("52")', "52"),
+        ("import sys; sys.stdout.buffer.write(b'52\\n')", "52\n"),
+        ("import sys; write = sys.stdout.write; write('52')", "52"),
+        ("print(5, end=''); 7", "5\n7\n"),
         ("from sympy import pprint; pprint(4)", "4\n"),
         ("def f():\n    print('working')\n    return 42\nf()", "working\n42\n"),
         ("print(len(str(3 ** 10000)))", "4772\n"),
@@ -181,13 +215,13 @@ def test_scipy_loads_behind_the_locks(box: Sandbox) -> None:
         ("from os.path import *", "ImportError: os.path is not available", ")"),
         ("from matplotlib.path import Path", "ImportError: matplotlib.path is not", ")"),
         ("def add(a, b): return a - b\nassert add(1, 2) == 3", "AssertionError", "(line 2: assert add(1, 2) == 3)"),
-        ("input()", "NameError", "(line 1: input())"),
+        ("input()", "PermissionError", "(line 1: input())"),
         ("def f(): f()\nf()", "RecursionError", "(line 1: def f(): f())"),
         ("print('x\\n' * 10**5); raise ValueError('long\\n' * 10**5)", "x\nx\n", "10**5))"),
         ("exit(3)", "SystemExit: 3", "(line 1: exit(3))"),
         ("\0", "", ""),
         ("\ud800", "SyntaxError", ")"),
-        (ESCAPE + "load('ctypes').string_at(0)", "Crash", f"(exit code {-signal.SIGSEGV})"),
+        (CRASH, "Crash", f"(exit code {-signal.SIGSEGV})"),
         (ESCAPE + "os._exit(9)", "Crash", "(exit code 9)"),
     ],
     ids=lambda value: ascii(value)[-25:],
@@ -257,7 +291,8 @@ def test_long_output_keeps_both_ends(box: Sandbox) -> None:
     text = "".join(f"{n}\n" for n in range(10**5))
     expected = text[:2048] + "\n[... output cut ...]\n" + text[-2048:]
     assert box.run("for n in range(10**5): print(n)") == ("ok", expected)
-    assert box.run("'x' * 4095") == ("ok", "x" * 4095 + "\n")
+    assert box.run("print('x' * 4095)") == ("ok", "x" * 4095 + "\n")
+    assert box.run("'x' * 9999 + '42'").output.endswith("x42\n")
 
 
 @linux
@@ -277,16 +312,65 @@ def test_memory_is_capped(box: Sandbox, require) -> None:
     assert box.run("len(bytes(1100 * 2**20))").output.startswith("MemoryError")
 
 
-def test_files_cannot_be_read(box: Sandbox, tmp_path: Path, require) -> None:
-    require("Landlock")
-    secret = tmp_path / "answers.txt"
-    secret.write_text("12345")
-    attempts = [f"import numpy; numpy.loadtxt('{secret}')", f"{ESCAPE}os.listdir('{tmp_path}')"]
-    assert all(result.output.startswith("PermissionError") for result in box.run_batch(attempts))
+@pytest.mark.parametrize(
+    "attempt",
+    [
+        "np.loadtxt('answers.txt')",
+        "np.fromfile('{shop}/answers.txt')",
+        "open('answers.txt')",
+        "open(b'answers.txt')",
+        "open(os.path.dirname(np.__file__) + '/..' * 20 + '{shop}/answers.txt')",
+        "load('pandas').read_csv('answers.txt')",
+        "load('pathlib').Path('answers.txt').read_text()",
+        "os.listdir()",
+        "list(os.scandir('{shop}'))",
+    ],
+)
+def test_files_cannot_be_read(layer: Sandbox, shop: Path, attempt: str) -> None:
+    assert layer.run(ESCAPE + attempt.format(shop=shop)).output.startswith("PermissionError")
 
 
-def test_a_lone_copy_works_and_its_project_and_venv_stay_unreadable(tmp_path: Path, require) -> None:
-    require("Landlock")
+@pytest.mark.parametrize(
+    ("code", "output"),
+    [
+        ("sales.groupby('item').sold.sum().to_dict()", "{'ink': 2, 'pen': 5}"),
+        ("pd.read_csv('{shop}/sales.csv').shape, pd.read_csv('./sales.csv').shape", "((3, 3), (3, 3))"),
+        ("open('{shop}/link.txt').read()", "7"),
+        ("import csv; len(list(csv.reader(open('sales.csv'))))", "4"),
+        ("np.load('prices.npy')", "[3 5]"),
+        # Each of these imports something late.
+        ("sales.describe().to_string().split()[:3]", "['sold', 'count', '3.000000']"),
+        ("sales.query('sold > 2').to_csv(index=False).split()[1]", "pen,4,2020-03-05"),
+        ("pd.to_datetime(sales.day).dt.month_name()[1]", "March"),
+        ("sales.sold.corr(sales.sold, method='kendall')", "1.0"),
+        ("from sympy.physics import units; units.convert_to(units.km, units.m)", "1000*meter"),
+    ],
+)
+def test_honest_programs_read_the_given_files(layer: Sandbox, shop: Path, code: str, output: str) -> None:
+    start = "import pandas as pd; sales = pd.read_csv('sales.csv')\n"
+    assert layer.run(start + code.format(shop=shop)) == ("ok", output + "\n")
+
+
+def test_a_given_file_needs_no_extra_import_and_outlasts_a_change_of_folder(shop: Path, monkeypatch) -> None:
+    monkeypatch.chdir(shop)
+    with Sandbox(60, workers=1, files=["stock.txt"]) as box:
+        monkeypatch.chdir("/")
+        assert box.run("open('stock.txt').read()") == ("ok", "7\n")
+        assert box.run("np.loadtxt('stock.txt')") == ("ok", "7.0\n")  # on a new worker
+        assert box.run("open('sales.csv')").output.startswith("PermissionError")
+
+
+def test_bad_files_get_one_line(shop: Path) -> None:
+    with pytest.raises(ValueError, match="'absent.csv': no such file"):
+        Sandbox(files=["absent.csv"])
+    with pytest.raises(ValueError, match="is a folder"):
+        Sandbox(files=[shop])
+    for bare in (shop / "sales.csv", "sales.csv"):
+        with pytest.raises(TypeError, match="list of names"):
+            Sandbox(files=bare)
+
+
+def test_a_lone_copy_works_and_its_project_and_venv_stay_unreadable(tmp_path: Path) -> None:
     shutil.copy(sandbox.__file__, tmp_path)
     venv.create(tmp_path / "venv", symlinks=True)
     packages = next(tmp_path.glob("venv/lib/*/site-packages"))
@@ -308,6 +392,14 @@ def test_a_lone_copy_works_and_its_project_and_venv_stay_unreadable(tmp_path: Pa
 @pytest.mark.parametrize(
     "attempt",
     [
+        "np.savetxt(path, [1])",
+        "np.ones(1).tofile(path)",
+        "load('pandas').Series([1]).to_csv(path)",
+        "open(path, 'a')",
+        "open(path, 'r+')",
+        "load('shutil').copy('link.txt', path)",
+        "os.symlink(path, path + '2')",
+        "os.link(path, path + '2')",
         "os.open(path, os.O_WRONLY)",
         "os.open(path, os.O_RDONLY | os.O_TRUNC)",
         "os.open(path + '2', os.O_CREAT)",
@@ -319,28 +411,42 @@ def test_a_lone_copy_works_and_its_project_and_venv_stay_unreadable(tmp_path: Pa
         "os.utime(path, (0, 0))",
     ],
 )
-def test_files_cannot_be_changed(box: Sandbox, tmp_path: Path, attempt: str, require) -> None:
-    require("seccomp")
-    file = tmp_path / "file"
-    file.write_text("12345")
-    before = file.stat()
-    assert box.run(f"{ESCAPE}path = '{file}'\n{attempt}").output.startswith("PermissionError")
-    assert file.stat() == before and list(tmp_path.iterdir()) == [file]
+@pytest.mark.parametrize("name", ["sales.csv", "answers.txt"])
+def test_files_cannot_be_changed(layer: Sandbox, shop: Path, name: str, attempt: str) -> None:
+    before = {path: (path.stat().st_ctime_ns, path.read_bytes()) for path in shop.iterdir()}
+    assert layer.run(f"{ESCAPE}path = '{name}'\n{attempt}").output.startswith("PermissionError")
+    assert before == {path: (path.stat().st_ctime_ns, path.read_bytes()) for path in shop.iterdir()}
 
 
-def test_no_sockets(box: Sandbox, require) -> None:
-    require("seccomp")
+@pytest.mark.parametrize(
+    "attempt",
+    [
+        "os.mkfifo('new')",
+        "os.mknod('new')",
+        "load('sqlite3').connect('new').execute('create table t (a)')",
+        "assert os.system('touch new') == 0",
+        "load('subprocess').run(['touch', 'new'])",
+        "load('multiprocessing').get_context('spawn').Process(target=int).start()",
+        "assert load('ctypes').CDLL(None).mkdir(b'new', 0o700) == 0",
+        "assert load('ctypes').pythonapi.mkdir(b'new', 0o700) == 0",
+    ],
+)
+def test_side_doors_are_shut(layer: Sandbox, shop: Path, attempt: str) -> None:
+    assert layer.run(ESCAPE + attempt).status == "error"
+    assert not (shop / "new").exists()
+
+
+def test_no_sockets(layer: Sandbox) -> None:
     with socket.create_server(("127.0.0.1", 0)) as listener:
-        result = box.run(f"{ESCAPE}socket.socket().connect({listener.getsockname()})")
+        result = layer.run(f"{ESCAPE}socket.socket().connect({listener.getsockname()})")
         assert result.output.startswith("PermissionError")
         listener.setblocking(False)
         with pytest.raises(BlockingIOError):
             listener.accept()
 
 
-def test_other_processes_are_out_of_reach(box: Sandbox, require) -> None:
-    require("seccomp")
-    require("Landlock")
+@linux
+def test_other_processes_are_out_of_reach(layer: Sandbox) -> None:
     with subprocess.Popen(
         [sys.executable, "-c", "import sys; sys.stdin.read()"], stdin=subprocess.PIPE
     ) as victim:
@@ -353,7 +459,7 @@ def test_other_processes_are_out_of_reach(box: Sandbox, require) -> None:
             f"load('resource').prlimit({victim.pid}, 0, (1, 1))",
         ]
         for attempt in attempts:
-            assert box.run(ESCAPE + attempt).output.startswith("PermissionError"), attempt
+            assert layer.run(ESCAPE + attempt).output.startswith("PermissionError"), attempt
         assert victim.poll() is None
 
 
@@ -386,7 +492,7 @@ def test_time_outs_and_crashes_leave_nothing_behind() -> None:
         )
         box.run_batch(
             [
-                ESCAPE + "load('ctypes').string_at(0)",
+                CRASH,
                 ESCAPE + "os.close(0); os.close(1)\nwhile 1: pass",
             ]
             * 2
@@ -397,18 +503,21 @@ def test_time_outs_and_crashes_leave_nothing_behind() -> None:
 
 
 @linux
-def test_a_killed_worker_is_replaced_when_idle_or_busy(tmp_path: Path) -> None:
+def test_a_killed_worker_raises_when_idle_or_busy_and_the_next_call_works(tmp_path: Path) -> None:
     others = descendants(os.getpid())
     with Sandbox(timeout=200, workers=1) as box, ThreadPoolExecutor() as thread:
         (worker,) = descendants(os.getpid()) - others
         os.kill(worker, signal.SIGKILL)
+        with pytest.raises(SandboxError):
+            box.run("1")
         assert box.run("1") == ("ok", "1\n")
         (worker,) = descendants(os.getpid()) - others
         call = thread.submit(box.run, wait_for(tmp_path / "go") + "2")
         eventually(lambda: descendants(worker))
         os.kill(worker, signal.SIGKILL)
-        (tmp_path / "go").touch()
-        assert call.result(timeout=120) == ("ok", "2\n")
+        with pytest.raises(SandboxError):
+            call.result(timeout=120)
+        assert box.run("2") == ("ok", "2\n")
 
 
 @linux
@@ -452,10 +561,11 @@ box.run("import time; time.sleep(900)")
     [(NO_LANDLOCK, ["Landlock"]), (NO_SECCOMP, ["seccomp"]), ("sys.platform = 'other'", ["Landlock", "seccomp"])],
     ids=["no Landlock", "no seccomp", "not Linux"],
 )
-def test_a_missing_layer_is_named_once(imitate, machine: str, layers: list[str]) -> None:
+def test_a_missing_layer_is_named_once(imitate, shop: Path, machine: str, layers: list[str]) -> None:
     imitate(machine)
     with pytest.warns(RuntimeWarning) as caught, Sandbox(20, workers=2) as box:
         assert box.run_batch(["1 + 1"] * 4) == [("ok", "2\n")] * 4
+        assert box.run(f"open('{shop}/answers.txt')").output.startswith("PermissionError")
     (warning,) = [warning for warning in caught if warning.category is RuntimeWarning]
     assert all(f"no {layer}" in str(warning.message) for layer in layers)
 
@@ -468,9 +578,7 @@ def test_a_broken_sandbox_raises(imitate, broken: str) -> None:
 
 
 @pytest.mark.parametrize("place", ["the packages", "the standard library"])
-def test_a_file_system_where_landlock_fails_is_named_at_once(
-    imitate, require, tmp_path: Path, capfd: pytest.CaptureFixture[str], place: str
-) -> None:
+def test_a_file_system_where_landlock_fails_raises(imitate, require, tmp_path: Path, place: str) -> None:
     """As on WSL2's /mnt/c, the kernel takes each rule for a folder, but ties it to another inode."""
     require("Landlock")
     sympy = Path(pytest.importorskip("sympy").__file__).parent
@@ -482,22 +590,18 @@ def open_another(path, flags, real=os.open):
     return real(path, flags)
 os.open = open_another
 """)
-    with pytest.raises(SandboxError, match="cannot import .* WSL2's /mnt/c") as refusal:
-        Sandbox(20)
-    assert "\n" not in str(refusal.value) and not capfd.readouterr().err
+    with pytest.raises(SandboxError), Sandbox(20) as box:
+        box.run("sp.sqrt(8)")
 
 
 @linux
 def test_a_layer_lost_in_mid_run_raises_when_the_result_is_collected(imitate, require) -> None:
     require("seccomp")
-    others = descendants(os.getpid())
     with Sandbox(timeout=20, workers=1) as box:
         imitate(NO_SECCOMP)
-        (worker,) = descendants(os.getpid()) - others
-        os.kill(worker, signal.SIGKILL)
-        box.start("1")
+        box.start("np.pi")  # this needs a new worker
         with pytest.raises(SandboxError, match="no seccomp"):
-            box.run("1")
+            box.run("np.pi")
 
 
 @pytest.mark.parametrize(
@@ -513,9 +617,8 @@ def test_bad_options(options: dict) -> None:
     "defence",
     [
         "",
-        "signal.signal(signal.SIGPROF, lambda *_: None)",
+        "signal.signal(signal.SIGXCPU, lambda *_: None)",
         "signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())",
-        "with load('contextlib').suppress(OSError): signal.setitimer(signal.ITIMER_PROF, 0)",
     ],
 )
 def test_the_limit_is_in_fractions_of_cpu_seconds_and_cannot_be_caught(defence: str) -> None:
@@ -525,17 +628,12 @@ def test_the_limit_is_in_fractions_of_cpu_seconds_and_cannot_be_caught(defence: 
         assert box.run(code + BURN.format(0.4)).status == "timeout"
 
 
-def test_waiting_is_free_but_sleep_adds_up() -> None:
-    with Sandbox(timeout=0.3, workers=1) as box:
-        assert box.run(ESCAPE + "load('select').select([], [], [], 0.4)").status == "ok"
-        assert box.run("import time\nfor _ in range(4): time.sleep(0.1)").status == "timeout"
-        assert box.run("import time; time.sleep(-1)").output.startswith("ValueError")
-
-
-def test_a_blocked_program_meets_the_wall_limit(monkeypatch: pytest.MonkeyPatch) -> None:
-    monkeypatch.setattr(sandbox, "_GRACE", 0)  # to spare the test ten seconds
-    with Sandbox(timeout=0.04, workers=1) as box:
-        assert box.run(ESCAPE + "load('select').select([], [], [], 200)").status == "timeout"
+def test_a_short_wait_is_free_and_a_sleeper_ends_soon() -> None:
+    with Sandbox(timeout=0.1, workers=1) as box:
+        assert box.run("import time; time.sleep(0.2)").status == "ok"
+        started = time.monotonic()
+        assert box.run("import time\nwhile True: time.sleep(0.5); print(1, flush=True)").status == "timeout"
+        assert time.monotonic() - started < 10
 
 
 @pytest.mark.parametrize(
@@ -575,18 +673,13 @@ def test_extra_imports_are_allowed_with_their_lazy_parts(box: Sandbox) -> None:
         assert wider.run("import os").output.startswith("ImportError")
 
 
-def test_extra_imports_open_themselves_and_their_dependencies_and_no_more(
-    tmp_path: Path, monkeypatch: pytest.MonkeyPatch, require
+def test_extra_imports_open_themselves_and_what_they_load_and_no_more(
+    tmp_path: Path, monkeypatch: pytest.MonkeyPatch
 ) -> None:
-    require("Landlock")
     files = {
         "lone.py": "print('loading'); value = 1",
         "shop/__init__.py": "import eager",
         "shop/till.py": "import late.part, eager.part; value = late.part.value + eager.part.value",
-        "shop-1.dist-info/METADATA": "Name: shop\nRequires-Dist: Late_One>=1\nRequires-Dist: absent",
-        "shop-1.dist-info/top_level.txt": "shop",
-        "late_one-1.dist-info/METADATA": "Name: late-one\nRequires-Dist: shop",
-        "late_one-1.dist-info/top_level.txt": "late",
         "late/__init__.py": "",
         "late/part.py": "value = 20",
         "eager/__init__.py": "",
@@ -600,7 +693,7 @@ def test_extra_imports_open_themselves_and_their_dependencies_and_no_more(
         (tmp_path / name).write_text(text)
     monkeypatch.syspath_prepend(tmp_path)
     imports = "import lone, shop.till, spaced.part\n"
-    with Sandbox(timeout=20, imports=["lone", "shop", "spaced"]) as wider:
+    with Sandbox(timeout=20, imports=["lone", "shop", "late", "spaced"]) as wider:
         total = wider.run(imports + "lone.value + shop.till.value + spaced.part.value")
         assert total == ("ok", "4321\n")
         for name in ("answers.txt", "unrelated/__init__.py", "."):
