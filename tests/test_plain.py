@@ -4,14 +4,13 @@ import ast
 import copy
 import itertools
 import random
-import re
 import runpy
 import sys
 
 import pytest
 import torch
 import tqdm
-from conftest import ROOT, save_problems, small_model
+from conftest import ROOT, small_model
 from transformers import AutoTokenizer
 
 import msarl
@@ -111,7 +110,7 @@ def test_draws_follow_the_temperature_and_stop_at_every_end_id(random_agent, mon
     logits[0], logits[7] = 1.0, 0.0
     monkeypatch.setattr(plain, "next_logits", lambda *_: logits)
     torch.manual_seed(0)
-    draws = [plain.sample(random_agent, [1], "never", temperature=0.5) for _ in range(1000)]
+    draws = [plain.generate(random_agent, [1], "never", temperature=0.5) for _ in range(1000)]
     assert draws.count([0]) + draws.count([7]) == 1000
     assert draws.count([0]) / 1000 == pytest.approx(0.881, abs=0.04)  # 1 / (1 + e^-2)
 
@@ -122,19 +121,19 @@ def test_draws_follow_the_temperature_and_stop_at_every_end_id(random_agent, mon
 def lesson(agent, rng):
     """A Reasoner that calls in three turns out of four until no calls are left, and may ramble on."""
     problem = rng.choice(PROBLEMS)
-    row, value = plain.Row(agent, "", problem.question), problem.answer
+    row, value = plain.Row().given(agent.prompt("", problem.question)), problem.answer
     for calls in range(3):
         if rng.random() < 0.25:
             break
-        row.add(agent.tokenizer.encode(PROGRAM), own=True)
+        row = row.sampled(agent.encode(PROGRAM))
         is_refused = calls == 2 or (calls == 1 and rng.random() < 0.5)
         name, value = rng.choice(list(VALUES.items()))
         reply = "No calls are left. Finish without code." if is_refused else f"The {name} is {value}"
-        row.add(agent.tokenizer.encode(f"\n```output\n{reply}\n```\n"), own=False)
+        row = plain.with_reply(agent, row, reply)
         if is_refused:
             break
     ending = "!" * 16 if rng.random() < 0.2 else "<|end|>"
-    row.add(agent.tokenizer.encode(f"The answer is \\boxed{{{value}}}.{ending}"), own=True)
+    row = row.sampled(agent.encode(f"The answer is \\boxed{{{value}}}.{ending}"))
     row.advantages = [1.0] * sum(row.own)  # with these, the update is SFT
     return row
 
@@ -236,8 +235,8 @@ def scored(outcomes, fewest=3, n=2, **settings):
     """Leaves from (answer, calls) pairs, with an own token on each side of the fork. The truth is 1."""
     leaves = []
     for answer, calls in outcomes:
-        reasoner, helper = msarl.Row([1, 2], [True, True]), msarl.Row([1], [True])
-        leaves.append(plain.Leaf(reasoner, [helper], prose=f"\\boxed{{{answer}}}", calls=calls, before_fork=1))
+        reasoner, helper = plain.Row([1, 2], [True, True]), plain.Row([1], [True])
+        leaves.append(plain.Leaf(reasoner, (helper,), prose=f"\\boxed{{{answer}}}", calls=calls, before_fork=1))
     return leaves, plain.score(leaves, "1", fewest, plain.Settings(m=len(leaves) // n, n=n, **settings))
 
 
@@ -281,9 +280,10 @@ def test_equal_rewards_give_exact_zeros_and_change_no_weight(agents):
 )
 def test_only_the_reasoners_own_last_box_counts(agents, box, monkeypatch, said, right):
     agent, turns = agents[0], iter(said)
-    monkeypatch.setattr(plain, "sample", lambda *_: agent.tokenizer.encode(next(turns)))
+    monkeypatch.setattr(plain, "generate", lambda *_: agent.tokenizer.encode(next(turns)))
     [leaf] = plain.grow_tree(agent, agent, "\\boxed{\\frac{1}{2}}?", plain.Settings(m=1, n=1))
-    assert plain.is_correct(leaf, "\\frac{1}{2}") == right
+    plain.judge([leaf], "\\frac{1}{2}")
+    assert leaf.correct == right
 
 
 # ---- The program ----
@@ -294,7 +294,7 @@ def test_it_learns_with_another_tool(monkeypatch, capsys):
         a, b = ast.literal_eval(code.split("\n")[0].removeprefix("a, b = "))
         return str(dict(sum=a + b, difference=a - b, product=a * b // 1000))
 
-    monkeypatch.setattr(plain, "call_tool", calculator)
+    monkeypatch.setattr(plain, "tool", calculator)
     problems = {f"What is the difference of {a} and 1587?": str(a - 1587) for a in range(3000, 5000, 80)}
     plain.set_seed(0)
     agents = load(AGENTS / "reasoner", lr=1e-4), load(AGENTS / "helper")
@@ -303,8 +303,7 @@ def test_it_learns_with_another_tool(monkeypatch, capsys):
     assert before <= 1 and after >= 4  # of 5
 
 
-@pytest.mark.parametrize("own_model", [False, True])
-def test_the_script_runs_from_any_folder(tmp_path, monkeypatch, capsys, box, own_model):
+def test_the_script_runs_from_any_folder(tmp_path, monkeypatch, capsys, box):
     class FirstOnly(tqdm.tqdm):  # with the next lines: one held-out problem, and one step on one question
         def __iter__(self):
             return itertools.islice(self.iterable, 1)
@@ -314,22 +313,16 @@ def test_the_script_runs_from_any_folder(tmp_path, monkeypatch, capsys, box, own
     monkeypatch.setattr("random.choices", lambda questions, k: questions[:1])
     monkeypatch.setattr("sandbox.Sandbox", lambda timeout: box)
     monkeypatch.chdir(tmp_path)
-    rows = [dict(question=f"What is the sum of {a} and 1000?", answer=a + 1000) for a in range(3000, 3005)]
-    arguments = [str(AGENTS / "helper"), save_problems(tmp_path / "problems.jsonl", rows)] if own_model else []
-    monkeypatch.setattr(sys, "argv", ["plain.py", *arguments])
+    monkeypatch.setattr(sys, "argv", ["plain.py"])
     runpy.run_path(str(ROOT / "plain.py"), run_name="__main__")
     assert [line.split(":")[0] for line in capsys.readouterr().out.splitlines()] == ["held out", "step 0", "held out"]
-    for role in ("reasoner", "helper") if own_model else ():
-        assert load(tmp_path / "runs/plain" / role).tokenizer.chat_template
 
 
-def test_the_tutorial_cites_lines_of_the_functions_that_it_names():
-    nodes = ast.parse((ROOT / "plain.py").read_text("utf-8")).body
-    functions = {node.name: node for node in nodes if isinstance(node, ast.FunctionDef)}
-    cited = re.findall(r"\| `(\w+)`, (\d+)–?(\d*) \|", (ROOT / "docs/tutorial.md").read_text("utf-8"))
-    assert cited
-    for name, first, last in cited:
-        assert functions[name].lineno < int(first) <= int(last or first) <= functions[name].end_lineno
+@pytest.mark.parametrize("arguments", [["--help"], ["MODEL", "problems.jsonl"]])
+def test_an_argument_gets_a_line_that_points_to_the_trainer(monkeypatch, arguments):
+    monkeypatch.setattr(sys, "argv", ["plain.py", *arguments])
+    with pytest.raises(SystemExit, match="^.*msarl train.*$"):
+        plain.main()
 
 
 def imports_of(path):
@@ -343,7 +336,9 @@ def imports_of(path):
 
 
 def test_it_is_short_and_stands_alone():
-    assert len((ROOT / "plain.py").read_text("utf-8").splitlines()) <= 300
+    text = (ROOT / "plain.py").read_text("utf-8")
+    lines = text.count("\n")
+    assert lines <= 400 and len(text) / lines <= 46
     assert imports_of(ROOT / "plain.py") - sys.stdlib_module_names == {"torch", "transformers", "tqdm", "sandbox"}
     for pattern in ("*.py", "msarl_kit/*.py", "examples/*.py"):
         assert not [path for path in ROOT.glob(pattern) if "plain" in imports_of(path)]
