@@ -1,630 +1,488 @@
 """Problems to train on: a question, and the ground truth that an answer is checked against.
 
-A loader is part of the reward. A misread ground truth punishes every correct rollout, and a test
-question in the training set fakes progress. So this file stops at what is broken, and says aloud
-what it skips. `load` takes a name such as "MATH-500", or a JSONL, JSON, CSV, TSV or Parquet file:
-
->>> with tempfile.TemporaryDirectory() as folder:
-...     path = Path(folder, "quiz.csv")
-...     _ = path.write_text("Monday's quiz\\nProblem;Answer\\nWhat is 6 * 6?;36.0\\n")
-...     load(path)
-[Problem(question='What is 6 * 6?', answer='36', level='', solution='')]
-
-Read as far as `without`. The rest is reference: file formats, row layouts and the named sets.
+A misread ground truth punishes every right rollout, so a doubtful row is left out and counted.
 """
 
 import ast
 import csv
-import http.client
 import io
-import itertools
 import json
 import os
 import re
 import sys
-import tempfile
-import urllib.request
-import warnings
+from array import array
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
 from decimal import Decimal
-from functools import lru_cache
 from hashlib import sha256
+from http.client import HTTPException
+from itertools import accumulate, chain, combinations, pairwise, product
 from pathlib import Path
 from typing import Any
+from unicodedata import normalize
+from urllib.request import urlopen
 
-__all__ = ["DataError", "Problem", "fetch", "load", "without"]
+Row = dict[str, Any]
 
 
 class DataError(ValueError):
-    """Problems could not be loaded. The message is one line: the file, the row and the cause."""
-
-    def __init__(self, message: str) -> None:
-        super().__init__(_one_line(message))
+    """One line: the file, the row and the cause."""
 
 
 @dataclass(frozen=True)
 class Problem:
-    question: str  # of a chat, the user's last message
+    question: str
     answer: str  # the ground truth
-    level: str = ""  # the data's own difficulty: "1" to "5" for MATH
-    solution: str = ""  # the worked solution, if the data has one
-    transcript: str = field(default="", repr=False)  # a worked example, with calls and outputs
-    alternatives: tuple[str, ...] = field(default=(), repr=False)  # also right, besides `answer`
-    # The (role, text) of each message that comes before the question, if the row is a chat.
-    messages: tuple[tuple[str, str], ...] = field(default=(), repr=False)
-    row: dict[str, Any] = field(default_factory=dict, repr=False, compare=False)  # every column
+    level: str = ""
+    solution: str = ""
+    transcript: str = field(default="", repr=False)
+    alternatives: tuple[str, ...] = field(default=(), repr=False)  # also right
+    messages: tuple[tuple[str, str], ...] = field(default=(), repr=False)  # earlier turns
+    row: Row = field(default_factory=dict, repr=False, compare=False)
 
 
 def load(
     name_or_path: str | os.PathLike[str], *, maths: bool = True, needs_answer: bool = True
 ) -> list[Problem]:
-    """The problems of a named set or of a file, in the file's order.
-
-    `maths=False` keeps a file's ground truths as written. `needs_answer=False` is for a task whose
-    judge reads `Problem.row`: the ground truth may then be missing, or be a list or an object.
-    """
+    """A named set or a file. `maths=False` keeps ground truths as written."""
     name = _NAMES.get(_fold(name_or_path)) if isinstance(name_or_path, str) else None
-    if name in ("svamp_train", "svamp_test"):
-        train, test = _split_by_story(load("svamp"))
-        return train if name == "svamp_train" else test
+    if name in _PARTS:
+        return _part(name)
     path = fetch(name) if name else Path(os.path.expanduser(name_or_path))
     if name:
         maths = needs_answer = True
-    notices: _Notices = defaultdict(list)
+    problems = {}
+    left_out = defaultdict(list)
+    unread: Row = {}
     try:
-        rows = _rows(path, needs_answer, notices)
-        problems = list(_problems(rows, maths, needs_answer, notices))
-    except FileNotFoundError:
-        names = ", ".join(dict.fromkeys(_NAMES.values()))
-        raise DataError(f"{path}: no such file, and not one of {names}") from None
+        for where, row in _rows(path, unread):
+            try:
+                problems[where] = _problem(row, maths, needs_answer, unread)
+            except DataError as cause:
+                left_out[str(cause)].append(where)
+    except json.JSONDecodeError as error:
+        raise DataError(f"{path}: bad JSON: {error}") from None
     except (OSError, ValueError, RecursionError, csv.Error) as error:
-        raise DataError(f"{path}: {error}") from None  # the readers name the row
-    summary = [f"{len(at)} row(s) {what} (first: {at[0]})" for what, at in notices.items()]
+        raise DataError(f"{path}: {' '.join(str(error).split())}") from None
+    names = [key for key in unread if _fold(key) not in _BOOKKEEPING]
+    for where in _contradicted(problems, names) if needs_answer else []:
+        left_out["the same question has another answer"].append(where)
+        del problems[where]
+    notes = [f"left out {len(at)} row(s), first {at[0]}: {why}" for why, at in left_out.items()]
+    if garbled := [at for at in problems if re.search(_BROKEN, problems[at].question)]:
+        notes.append(f"{len(garbled)} question(s) have a broken character, first {garbled[0]}")
+    if names and needs_answer and not name:
+        notes.append(f"these columns do not reach the prompt: {names}")
     if not problems:
-        raise DataError("; ".join([f"{path}: no problems in it", *summary]))
-    for line in summary:
-        _say(f"{path}: {line}")
-    return problems
+        raise DataError("; ".join([f"{path}: no problems in it", *notes]))
+    for note in notes:
+        print(f"{path}: {note}", file=sys.stderr)
+    return list(problems.values())
 
 
-def without(problems: Iterable[Problem], held_out: Iterable[Problem]) -> list[Problem]:
-    """The problems whose question is not held out, with or without an instruction around it."""
-    problems = list(problems)
-    asked, held = set(map(_asked, problems)), set(map(_asked, held_out))
-    shared = {outer for outer, _ in _wrapping(asked, held)}
-    shared |= {inner for _, inner in _wrapping(held, asked)}
-    kept = [problem for problem in problems if _squeeze(_asked(problem)) not in shared]
+def without(
+    problems: Iterable[Problem], held_out: Iterable[Problem], *, by_row: bool = False
+) -> list[Problem]:
+    """Those not held out. With `by_row`, the columns that both sets share must match too."""
+    problems, held_out = list(problems), list(held_out)
+    columns = _shared_columns(problems, held_out) if by_row else []
+    asked = [next(_keys(p, columns)) for p in problems]
+    held = {next(_keys(p, columns)) for p in held_out}
+    wrapped = set(asked).intersection(chain(*(_keys(p, columns) for p in held_out)))
+    kept = []
+    for problem, key in zip(problems, asked):
+        if key not in wrapped and held.isdisjoint(_keys(problem, columns)):
+            kept.append(problem)
     if dropped := len(problems) - len(kept):
-        _say(f"dropped {dropped} of {len(problems)} problems that are also held out")
+        both = "that are in both the training and the held-out data"
+        print(f"left out {dropped} of {len(problems)} problems {both}", file=sys.stderr)
     return kept
 
 
-_SHORT = 50  # characters: a shorter question may mean something else in other surroundings
-# Where an instruction may meet a question: at a stop, a colon, a new line or a capitalised word.
-_SENTENCE_EDGE = re.compile(r"([?\n。？：]|\.(?!\d)|\s(?:(?<=[:!]\s)|(?=[A-Z][a-z])))")
+def _keys(problem: Problem, columns: list[str]) -> Iterator[tuple]:
+    """The question: whole, and then less any sentences that may be an instruction."""
+    cells = tuple(map(_cells(problem).get, columns)) if columns else ()
+    text = problem.question
+    if len(_squeeze(text)) < 50:  # "And with 4 more?" needs the earlier turns
+        text = "\n".join([said for role, said in problem.messages if role == "user"] + [text])
+    sentences = re.split(r"([?\n。？：]|\.(?!\d)|(?<=[:!])\s|\s(?=[A-Z][a-z]))", text)
+    pieces = list(map(_squeeze, sentences))
+    whole = "".join(pieces)
+    yield whole, cells
+    edges = sorted({0, *accumulate(map(len, pieces))})
+    for start, end in product(edges[:32], edges[-32:]):  # the bound keeps this linear
+        # More numbers make a short question another: "What is 1 + 1? Now add 3."
+        if end - start >= 50 or not re.search(r"\d", whole[:start] + whole[end:]):
+            yield whole[start:end], cells
 
 
-def _asked(problem: Problem) -> str:
-    """The question. A short one, such as "And with 4 more?", comes with the user's other turns."""
-    earlier = [text for role, text in problem.messages if role == "user"]
-    is_short = len(_squeeze(problem.question)) < _SHORT
-    return "\n".join([*earlier, problem.question]) if is_short else problem.question
+def _shared_columns(*sets: list[Problem]) -> list[str]:
+    ours, theirs = (list(map(_cells, problems)) for problems in sets)
+    shared = set(chain(*theirs)) - {"asked"}
+    columns = [name for name in dict.fromkeys(chain(*ours)) if name in shared]
+    for name, rows in product(columns, [ours, theirs]):
+        numbers = [int(row[name]) for row in rows if row.get(name, "").isdecimal()]
+        if sum(b - a == 1 for a, b in pairwise(numbers)) > len(rows) / 2:
+            rest = [other for other in columns if other != name]
+            distinct = {tuple(map(row.get, ["asked", *rest])) for row in rows}
+            if len(distinct) > len(rows) / 2:  # a row counter, not a game's secret
+                columns = rest
+    return columns
 
 
-def _wrapping(texts: set[str], questions: set[str]) -> Iterator[tuple[str, str]]:
-    """Each text that holds a question as whole sentences, and that question, both squeezed."""
-    wanted = {_squeeze(question) for question in questions}
-    width = min([20, *map(len, wanted)])
-    openings = {question[:width] for question in wanted}  # rules out most places at a glance
-    for text in texts:
-        pieces = [_squeeze(piece) for piece in _SENTENCE_EDGE.split(text)]
-        edges = [0, *itertools.accumulate(map(len, pieces))]
-        whole = "".join(pieces)
-        starts = [edge for edge in edges if whole[edge : edge + width] in openings]
-        for start, end in itertools.product(starts, edges):
-            inner, added = whole[start:end], whole[:start] + whole[end:]
-            # A short question with more numbers is another one: "What is 1 + 1? Now add 3."
-            if inner in wanted and (len(inner) >= _SHORT or not re.search(r"\d", added)):
-                yield whole, inner
+def _cells(problem: Problem) -> dict[str, str]:
+    """A row as text, so that CSV and JSON agree."""
+    row = {"truth": problem.answer, "turns": problem.messages or None}
+    for name, cell in problem.row.items():
+        cell = _unprinted(cell)
+        is_info = isinstance(cell, dict) and cell.keys() & _BOOKKEEPING  # verl's extra_info
+        row |= cell if is_info else {name: cell}
+    cells = {"asked": problem.question}
+    for name, cell in row.items():
+        key = _fold(str(name))
+        if " at 0x" in str(cell):  # an object that prints only its address
+            cell = getattr(cell, "__dict__", cell)
+        text = "" if cell is None else re.sub(r" at 0x\w+", "", str(cell)).strip()
+        is_question = key in _QUESTION and (text in problem.question or _turns(cell))
+        if text and key not in _BOOKKEEPING and not is_question:
+            cells[key] = _squeeze(_plain(text))
+    return cells
 
 
-def _squeeze(question: str) -> str:
-    return "".join(question.casefold().split())
+def _squeeze(text: str) -> str:
+    return re.sub('[‘’“”"]', "'", "".join(normalize("NFKC", text).casefold().split()))
 
 
-def _say(notice: str) -> None:
-    print(_one_line(notice), file=sys.stderr)
-
-
-def _one_line(text: str) -> str:
-    """Control characters are spelled out, since a terminal would obey them."""
-    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
-
-
-@lru_cache(maxsize=1024)
 def _fold(name: str) -> str:
-    """One spelling for "Final Answer" and "final_answer", or for "MATH-500" and "math500"."""
     return re.sub(r"[\s_-]", "", name.casefold())
 
 
-# ---- File formats: from bytes to rows ----
-
-_Rows = Iterator[tuple[str, Any]]  # each row after its place, such as "line 3"
-_Notices = dict[str, list[str]]  # a doubt, and the places that raise it
-
-
 class _Float(float):
-    """A JSON number that remembers how it was written, since a float drops digits."""
-
     def __init__(self, written: str) -> None:
-        self.written = written
+        self.written = written  # a float drops digits
 
 
-def _whole(written: str) -> int | str:
-    return int(written) if len(written) < 4000 else written  # Python refuses a longer int
+class _Ambiguous(str):
+    """A cell such as 2,5 or 12.000, whose value depends on its writer's country."""
 
 
-def _rows(path: Path, needs_answer: bool, notices: _Notices) -> _Rows:
-    """The content tells the format, since suffixes often lie."""
-    content = path.read_bytes()
-    if content.startswith(b"PAR1"):
-        return _parquet_rows(path)
-    if content.startswith((b"PK\x03\x04", b"\x1f\x8b", b"\xd0\xcf")):
-        raise ValueError("a workbook or an archive. Unpack it, or save it as CSV")
-    if content.startswith(b"version https://git-lfs"):
-        raise ValueError("a Git LFS pointer, not the data. Get that with: git lfs pull")
+def _rows(path: Path, unread: Row) -> Iterable[tuple[str, Any]]:
+    suffix = path.suffix.lower()
+    if not path.exists():
+        raise ValueError(f"no such file, and not one of {', '.join(_NAMES.values())}")
+    if suffix not in (".csv", ".tsv", ".txt", ".jsonl", ".json", ".parquet"):
+        raise ValueError("save it as .csv, .tsv, .jsonl, .json or .parquet")
     try:
-        text = content.decode(json.detect_encoding(content))  # UTF-8, -16 or -32
-    except UnicodeDecodeError as error:
-        line = content.count(b"\n", 0, error.start) + 1
-        text = content.decode("cp1252", "replace")  # what Excel on Windows saves as plain "CSV"
-        partly_utf8 = not content.decode(errors="ignore").isascii()
-        if error.encoding != "utf-8" or "\ufffd" in text or partly_utf8:
-            raise ValueError(f"line {line}: not valid {error.encoding}. Save it as UTF-8") from None
-        notices["or more are not UTF-8, and were read as Windows-1252"].append(f"line {line}")
-    text = re.sub(r"\r\r\n|\r\n?", "\n", text).rstrip("\x1a")
-    if path.suffix.lower() in (".json", ".jsonl") or re.match(r'[\s\[]*\{\s*"', text):
-        return _json_rows(text)
-    return _table_rows(text, needs_answer, notices)
+        if suffix == ".parquet":
+            from pyarrow.parquet import ParquetFile
 
-
-def _parquet_rows(path: Path) -> _Rows:
-    try:
-        from pyarrow import scalar
-        from pyarrow.parquet import ParquetFile
+            rows = ParquetFile(path).read().to_pylist()
+            return [(f"row {number}", row) for number, row in enumerate(rows, 1)]
+        raw = path.read_bytes()
+        text = re.sub(r"\r\r?\n|\r", "\n", raw.decode(json.detect_encoding(raw)))
     except ImportError:
-        raise ValueError('Parquet needs pyarrow: pip install ".[parquet]"') from None
-
-    def as_written(value: Any, kind: Any) -> Any:
-        """A float32 as 0.1, where Python would widen it to 0.10000000149011612."""
-        if isinstance(value, dict):
-            return {name: as_written(item, kind[name].type) for name, item in value.items()}
-        if isinstance(value, list):
-            return [as_written(item, kind.value_type) for item in value]
-        if isinstance(value, float) and kind == "float32" and not value.is_integer():
-            return float(scalar(value, kind).cast("string").as_py())
-        return value
-
-    table = ParquetFile(path).read()
-    truths = [column for column in table.schema if _fold(column.name) in _ANY_TRUTH]
-    for number, row in enumerate(table.to_pylist(), 1):
-        for column in truths:
-            row[column.name] = as_written(row[column.name], column.type)
-        yield f"row {number}", _unique(row.items())
+        raise ValueError("Parquet needs pyarrow: pip install pyarrow") from None
+    except UnicodeDecodeError:
+        raise ValueError("unknown encoding: save it as UTF-8") from None
+    return _json_rows(text, unread) if "json" in suffix else _table_rows(text)
 
 
-def _json_rows(text: str) -> _Rows:
-    """One JSON value after another: JSONL, a single list, or either of them pretty-printed."""
-    decoder = json.JSONDecoder(parse_int=_whole, parse_float=_Float, object_pairs_hook=_unique)
-    not_blank = re.compile(r"[^\s\ufeff]")
-    line, start, end = 1, 0, 0
-    while match := not_blank.search(text, end):
-        line += text.count("\n", start, match.start())
-        start = match.start()
-        try:
-            value, end = decoder.raw_decode(text, start)
-        except ValueError as error:
-            raise ValueError(f"line {line}: bad JSON: {error}") from None
-        if isinstance(value, dict) and not any(_fold(name) in _QUESTION for name in value):
-            lists = [name for name in value if _holds_objects(value[name])]
-            if lists and not any(map(_is_chat, value.values())):  # {"version": 1, "data": [...]}
-                if len(lists) > 1:
-                    raise ValueError(f"several lists of rows ({', '.join(lists)}). Split the file")
+def _json_rows(text: str, unread: Row) -> Iterator[tuple[str, Any]]:
+    decoder = json.JSONDecoder(parse_float=_Float, object_pairs_hook=_unique)
+    rows, end = [], 0
+    while start := re.compile(r"[^\s\ufeff]").search(text, end):
+        value, end = decoder.raw_decode(text, start.start())
+        if isinstance(value, dict) and set(map(_fold, value)).isdisjoint(_QUESTION):
+            lists = [key for key in value if _holds_objects(value[key])]
+            if len(lists) == 1:  # {"version": 1, "data": [...]}
+                unread |= {key: None for key in value if key not in lists}
                 value = value[lists[0]]
-        if isinstance(value, list) and not _is_chat(value):
-            yield from ((f"row {number}", row) for number, row in enumerate(value, 1))
-        else:
-            yield f"line {line}", value
+        rows += value if isinstance(value, list) else [value]
+    return ((f"row {number}", row) for number, row in enumerate(rows, 1))
 
 
-def _find_header(text: str, needs_answer: bool) -> tuple[int, list[str], str]:
-    """The number, names and delimiter of the first line that names the columns we need."""
-    first_lines = text.split("\n", 50)[:50]
-    for (number, line), delimiter in itertools.product(enumerate(first_lines, 1), ",\t;|"):
-        trimmed = line.rstrip(delimiter + " ")
-        header = next(csv.reader([trimmed], delimiter=delimiter, skipinitialspace=True))
-        names = {_fold(name) for name in header}
-        if names.intersection(_QUESTION) and (names.intersection(_ANY_TRUTH) or not needs_answer):
-            return number, header, delimiter
-    wanted = "a 'question' and an 'answer' column" if needs_answer else "a 'question' column"
-    raise ValueError(f"no header that names {wanted} (line 1 is {first_lines[0][:40]!r})")
-
-
-def _table_rows(text: str, needs_answer: bool, notices: _Notices) -> _Rows:
-    """CSV or TSV, read strictly: a stray comma or quote would give a question the wrong answer."""
-    csv.field_size_limit(2**30)  # so that a long cell is a skipped row, not a failed file
-    top, header, delimiter = _find_header(text, needs_answer)
-    lines = itertools.islice(io.StringIO(text), top, None)
-    reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=True)
+def _table_rows(text: str) -> Iterator[tuple[str, Row]]:
+    csv.field_size_limit(2**30)
+    lines = list(io.StringIO(text))
+    headers = []
+    for (top, line), delimiter in product(enumerate(lines[:50], 1), ",\t;|"):
+        header = next(csv.reader([line.rstrip(delimiter + " \n")], delimiter=delimiter))
+        names = {_fold(name).strip('"') for name in header}
+        if names.intersection(_QUESTION):  # so may a title be, which has fewer names
+            headers.append((names.isdisjoint(_ANSWER), len(header) == 1, top, delimiter))
+    if not headers:
+        raise ValueError("no header that names a 'question' column")
+    *_, top, delimiter = min(headers)
+    if delimiter not in lines[top - 1]:
+        delimiter = "\x1f"  # one column, so a comma belongs to the question
+    ambiguous = r"-?(?![1-9]\d{0,2},\d{3}$)\d[\d. ]*,\d+"
+    if delimiter == ";" or re.search(r'[\t|"]-?\d+,\d\d?[\t|"\n]', text + "\n"):
+        ambiguous = r"-?(\d[\d. ]*,\d+|[1-9]\d{0,2}\.\d{3}|\d+(\.\d{3}){2,})"
+    lines[top - 1] = lines[top - 1].rstrip(delimiter + " \n")
+    reader = csv.reader(lines[top - 1 :], delimiter=delimiter, skipinitialspace=True, strict=True)
+    header = next(reader)
     where = f"line {top + 1}"
     try:
         for cells in reader:
             named, extra = cells[: len(header)], cells[len(header) :]
-            if "".join(cells).strip() and named != header:  # joined files repeat their header
+            if "".join(cells).strip() and named != header:
                 if len(named) < len(header) or "".join(extra).strip():
                     raise ValueError(f"{len(cells)} cell(s) under {len(header)} column names")
-                if delimiter == ";" and any(re.fullmatch(r"-?\d[\d.\s]*,\d+", c) for c in cells):
-                    notices["may have a decimal comma. Write 0.5 for 0,5"].append(where)
-                yield where, _unique(zip(header, cells))
-            where = f"line {top + reader.line_num + 1}"
+                named = [_Ambiguous(c) if re.fullmatch(ambiguous, c.strip()) else c for c in named]
+                yield where, _unique(zip(header, named))
+            where = f"line {top + reader.line_num}"
     except (csv.Error, ValueError) as error:
-        raise ValueError(f"{where}: {error}. Check the row's quotes and delimiters") from None
+        raise ValueError(f"{where}: {error}. Check its quotes and delimiters") from None
 
 
-def _unique(pairs: Iterable[tuple[str, Any]]) -> dict[str, Any]:
-    """`dict(pairs)`, but of two answer (or question) columns of one name, neither silently wins."""
-    row = {}
-    seen: dict[str, Any] = {}
-    for name, value in pairs:
-        key = _fold(name)
-        if key in seen and seen[key] != value and key in _QUESTION + _ANSWER + _SOLUTION:
+def _unique(pairs: Iterable[tuple[str, Any]]) -> Row:
+    row: Row = {}
+    for name, cell in pairs:
+        if name in row and row[name] != cell and _fold(name) in _QUESTION + _ANSWER:
             raise ValueError(f"two columns are named {name!r}")
-        row[name] = seen[key] = value
+        row[name] = cell
     return row
 
 
-# ---- Layouts: from rows to problems ----
-
-# Column names as `_fold` spells them. Of each kind, the first that is filled is used.
-_QUESTION = "problem question squestion prompt query instruction input messages content".split()
-_CONTEXT = ["body", "context", "table"]  # goes before the question, which makes no sense without it
-_ANSWER = (
-    "finalanswer finalans groundtruth gtanswer expectedanswer correctanswer answernumber "
-    "answer answers rewardmodel lsolutions target gold rewardspec"
-).split()
-_SOLUTION = ["solution", "solutions", "response", "output"]
-_ALTERNATIVES = (  # lists of which any one item is right
-    "goldenanswers goldanswers correctanswers acceptedanswers acceptableanswers possibleanswers "
-    "alternativeanswers answeraliases aliases"
-).split()
-_ANY_TRUTH = [*_ANSWER, *_SOLUTION, *_ALTERNATIVES, "gt"]
-_Turns = list[tuple[str, Any]]  # the role and the content of each message
+_QUESTION = "problem question prompt query instruction input messages conversations".split()
+_ANSWER = "finalanswer groundtruth gtanswer expectedanswer correctanswer answer answers".split()
+_ANSWER += ["rewardmodel", "rewardspec", "target", "gold", "gt"]
+_ALIASES = ["goldenanswers", "correctanswers", "possibleanswers", "answeraliases", "aliases"]
+_SOLUTION = ["solution", "solutions", "response", "output", "reply"]
+_BOOKKEEPING = {"", "unnamed:0", "indexlevel0", "id", "uuid", "uniqueid", "idx", "index", "split"}
+_EMPTY: tuple = (None, "", [])
 _ROLES = {"human": "user", "gpt": "assistant", "model": "assistant", "developer": "system"}
-_UNREAD_MESSAGES = "have messages that are not read: tool calls, their results or images"
-
-_PRINTED = re.compile(r"""([\[{]\s*)+["']|b["']|array\(""")  # as JSON or Python prints an object
-_SEPARATOR = re.compile(r"<\|\w*(?:split|sep)\w*\|>", re.IGNORECASE)  # Oslo<|split|>Christiania
-_MAY_BE_SEVERAL = re.compile(r"<\|\w+\|>|\w ?\|\|\| ?\w|[<\[](?i:sep|or)[>\]]")
-_NO_MATHS = re.compile(
-    r"^(?i:nan|none|null|<na>|#?n/a|not ?found|unknown|proof|#\S+[!?])\.?$"  # a placeholder,
-    rf"|^(?:{_PRINTED.pattern})|###"  # a printed object or a heading,
-    r"|\b(?:is|are|has|have) \w|(?:\b[a-z]{2,} ){12}|。"  # or a sentence
-)
-# What JSON makes of LaTeX whose backslashes were not doubled: \frac, \right, \times, \neq.
-_LOST_BACKSLASH = re.compile(
-    r"[\b\f\r][a-z]|\t(ext|imes|heta|riangle|frac|ilde|(an|au|o)\b)|\n(eq|abla|otin)\b| \ne |\ufffd"
-)
-
-
-def _problems(rows: _Rows, maths: bool, needs_answer: bool, notices: _Notices) -> Iterator[Problem]:
-    seen = set()
-    for where, columns in rows:
-        try:
-            row = _Row(columns, maths, needs_answer)
-            problem = row.problem()
-        except ValueError as error:
-            raise ValueError(f"{where}: {error}") from None
-        if not problem.question or (needs_answer and not problem.answer):
-            notices["skipped, no answer" if problem.question else "skipped, no question"] += [where]
-        elif len(problem.question) > 20_000 or (maths and len(problem.answer) > 2_000):
-            notices["skipped, too long"].append(where)
-        elif problem.question.lower().rstrip(":") in ("total", "totals", "grand total", "sum"):
-            notices["skipped, a spreadsheet's total"].append(where)
-        else:
-            # A judge may tell two rows apart by any column, such as a guessing game's secret.
-            key = (problem.messages, _squeeze(problem.question)) if needs_answer else repr(columns)
-            if key in seen:
-                row.doubts.append("repeat an earlier question")
-            seen.add(key)
-            for doubt in dict.fromkeys(row.doubts):
-                notices[doubt].append(where)
-            yield problem
+_MONTH = "(?i:jan|feb|m[aä]r|apr|ma[yi]|jun|jul|aug|sep|o[ck]t|nov|de[cz])"
+_BROKEN = r"[\a\b\f\v\ufffd]|\t(imes|heta|riangle|ext\w*\{)"  # what JSON makes of \frac or \times
+_SPOILT = {
+    "is a spreadsheet's error": r"^(#\S+[!?]|#N/?[ADV]|#{3,}|Err:\d+|nan|NaN|<NA>)$",
+    "has lost digits": r"^-?\d(([.,]\d+)?E\+[1-9]\d|\.\d{5,}e\+\d+)$",
+    "has a broken character": _BROKEN,
+    "holds several: use golden_answers": r"<\|\w+\|>|\w ?\|\|\| ?\w|[<\[](?i:sep|or)[>\]]",
+}
+_NOT_MATHS = {
+    "is too long": r"(?s)^.{2001}",
+    "has lost a backslash": r"[\t\r][a-z]|\n(e|eq|u|ot|otin|abla)\b|(?<![\\\w])f?rac\{",
+    "became a date": rf"^(\d\d?[-/.] ?{_MONTH}\w?\b.*|{_MONTH}-\d+|0\d-\w{{3,}}\.?|\d+月\d+日)$",
+    "became a full date": r"^(\d+([/.] ?)\d\d?\2\d+|(\d{4}|0\d)-\d\d?-\d+|\d+-\d\d?-\d{4})(T|\b)",
+    "became a time": r"^\d+:\d\d:00\b",
+    "has an accountant's minus": r"^(\(\d+\.\d+\)|\d[\d.,]*-)$",
+    "is a placeholder": r"^([#=][A-Z].*|None|N/?A|(?i:null|n/a|not ?found|unknown|proof)|[-?]+)$",
+    "is an object or a sentence": r"""^[\[{]+["']|^[^$]*\b(is|are) .*\.$|(\b[a-z]{2,} ){12}|。""",
+}
 
 
-class _Row:
-    """A row in any of the usual layouts. Whatever is doubtful in it goes into `doubts`."""
-
-    def __init__(self, columns: Any, maths: bool, needs_answer: bool) -> None:
-        self.columns = {"messages": columns} if _is_chat(columns) else columns
-        if not isinstance(self.columns, dict):
-            raise ValueError(f"expected an object with a question, found {columns!r:.40}")
-        self.cells = {_fold(name): cell for name, cell in self.columns.items()}
-        self.maths, self.needs_answer = maths, needs_answer
-        self.doubts: list[str] = []
-
-    def problem(self) -> Problem:
-        earlier, question = self.question()
-        answer, solution, alternatives = self.answers()
-        level = _plain(re.sub(r"(?i)^level\s*\??", "", self.first(["level", "difficulty"])))
-        transcript = self.cells.get("transcript")
-        if not transcript and "gt" in self.cells and isinstance(self.cells.get("code"), list):
-            transcript = next(iter(self.cells["code"]), "")  # ToRA's outputs
-        if isinstance(transcript, list | dict):
-            self.doubts.append("have a transcript that is not text, and is not read")
-        if self.needs_answer and any(self.pick(["options", "choices", "alternatives"]).values()):
-            self.doubts.append("have options, choices or alternatives, which are not read")
-        if _MAY_BE_SEVERAL.search(answer):
-            self.doubts.append("may hold several answers in one. List them in 'golden_answers'")
-        if self.maths and all(map(_NO_MATHS.search, [answer, *alternatives])):
-            self.doubts.append("have a ground truth that a reply is unlikely to match")
-        unstripped = map(str, self.pick(_QUESTION + _ANSWER).values())
-        if self.maths and any(map(_LOST_BACKSLASH.search, {question, answer, *unstripped})):
-            self.doubts.append(r"have a broken character, as when JSON has \frac for \\frac")
-        transcript = _mended(transcript) if isinstance(transcript, str) else ""
-        texts = question, answer, level, solution, transcript
-        return Problem(*texts, alternatives, self.messages(earlier), self.columns)
-
-    def question(self) -> tuple[_Turns, str]:
-        """The turns that lead to the question, and the question after its context."""
-        if self.cells.get("instruction") and "input" in self.cells:  # Alpaca's two halves
-            halves = [self.text(self.cells.pop(name)) for name in ("instruction", "input")]
-            self.cells["instruction"] = "\n\n".join(dict.fromkeys(halves))
-        chats = {}
-        for name, cell in self.pick([*_QUESTION, "conversations", "conversation"]).items():
-            try:
-                chats[name] = _around_the_question(cell)
-            except ValueError:
-                if not chats:  # beside a question, such a column is just more data
-                    raise
-        if not chats:
-            raise ValueError(f"no question among {list(self.columns)!r:.200}. Name one 'question'")
-        question = self.choose({name: asked for name, (_, asked, _) in chats.items()})
-        if question.startswith(("[{'", '[{"')):
-            self.doubts.append("have a question that is a printed list, kept as written")
-        has_truth = self.pick(_ANY_TRUTH)
-        for _, _, later in chats.values():
-            role, content = later[-1] if later else ("system", "")
-            if role == "groundtruth":
-                self.cells.setdefault("groundtruth", content)
-            elif role == "assistant" and not has_truth:  # a finished chat holds its own solution
-                self.cells["response"] = content
-            elif role not in ("assistant", "system"):
-                self.doubts.append(_UNREAD_MESSAGES)
-        # A row may have its question both as text and in a chat. The chat says more.
-        histories = [before for before, asked, _ in chats.values() if asked == question]
-        earlier = max(histories, key=len)
-        return earlier, question and f"{self.first(_CONTEXT)} {question}".strip()
-
-    def messages(self, earlier: _Turns) -> tuple[tuple[str, str], ...]:
-        turns = _turns(self.cells.get("history")) + earlier
-        messages = []
-        for role, content in turns:
-            with suppress(ValueError):  # an image
-                if role in ("system", "user", "assistant"):
-                    messages.append((role, _text(content)))
-        if len(messages) < len(turns):
-            self.doubts.append(_UNREAD_MESSAGES)
-        for cell in self.pick(["system", "systemprompt"]).values():
-            if isinstance(cell, str) and ("system", _text(cell)) not in messages:
-                messages.insert(0, ("system", _text(cell)))
-        return tuple((role, text) for role, text in messages if text)
-
-    def answers(self) -> tuple[str, str, tuple[str, ...]]:
-        """The ground truth, the worked solution, and the other answers that are right."""
-        stated, others, gt = {}, [], ""
-        for name, cell in self.pick(_ANSWER).items():
-            stated[name], *rest = self.truths(name, cell)
-            others += rest
-        for name, cell in self.pick(_ALTERNATIVES).items():
-            with suppress(ValueError):  # a column of that name may hold something else
-                others += self.truths(name, cell)
-        with suppress(ValueError):
-            gt, *rest = self.truths("gt", self.cells.get("gt"))
-            others += rest
-        answer = self.choose(stated)
-        solutions = map(self.text, self.pick(_SOLUTION).values())
-        solution = next(filter(None, solutions), "")  # two solutions may well differ
-        if self.maths:
-            final = _final(answer if stated else solution)
-            if not stated:  # a short "solution" is just the answer
-                answer = _plain(final or (solution if len(solution) <= 40 else ""))
-            elif final is not None:  # GSM8K keeps its working in the answer column
-                answer, solution = _plain(final), solution or answer.rpartition("####")[0].strip()
-        elif not (stated or gt or any(others)):
-            answer = solution
-        answer = self.choose({"the answer": answer, "gt": gt})
-        answer, *others = dict.fromkeys(filter(None, [answer, *others])) or [""]
-        return answer, solution, tuple(others)
-
-    def truths(self, name: str, cell: Any) -> list[str]:
-        """The answers in a cell, any one of which is right. An empty cell gives an empty answer."""
-        if name not in ("answer", "target", "gold"):  # there, ['a', 'b'] may be the answer itself
-            with suppress(ValueError):
-                if (value := _unprinted(cell)) and any(truths := self.truths(name, value)):
-                    return truths
-        if isinstance(cell, dict):
-            if "ground_truth" in cell:  # verl
-                return self.truths("groundtruth", cell["ground_truth"])
-            keys = [key for key in ("target", "text", "value", "aliases") if key in cell]
-            if keys:  # Search-R1, SQuAD, TriviaQA
-                return [truth for key in keys for truth in self.truths("aliases", cell[key])]
-        if isinstance(cell, list) and cell and (self.needs_answer or name in _ALTERNATIVES):
-            items = [truth for item in cell for truth in self.truths("answer", item)]
-            if name in _ALTERNATIVES or len(cell) == 1:
-                return items
-            if name not in ("finalanswer", "lsolutions"):  # these list the parts of one answer
-                fix = "If any one item will do, name the column 'golden_answers'"
-                self.doubts.append(f"have a list that is joined as one answer. {fix}")
-            return [", ".join(filter(None, items))]
-        text = self.text(cell)
-        is_number = isinstance(cell, float | Decimal)
-        if self.maths and is_number and re.search(r"[eE][-+]?\d{1,3}$", text):
-            text = format(Decimal(text), "f")  # 2e-3 as 0.002, but 1e99999 stays short
-        truths = [truth.strip() for truth in _SEPARATOR.split(text)]
-        return list(map(_plain, truths)) if self.maths else truths
-
-    def text(self, cell: Any) -> str:
-        """A judge gets a list or an object as JSON, which loses nothing."""
-        if not self.needs_answer and isinstance(cell, list | dict):
-            return _mended(json.dumps(cell, ensure_ascii=False, default=str))
-        return _text(cell)
-
-    def pick(self, names: list[str]) -> dict[str, Any]:
-        return {name: self.cells[name] for name in names if name in self.cells}
-
-    def first(self, names: list[str]) -> str:
-        return self.choose({name: self.text(cell) for name, cell in self.pick(names).items()})
-
-    def choose(self, texts: dict[str, str]) -> str:
-        """The first of these columns that is filled."""
-        filled = [text for text in texts.values() if text]
-        if len(set(filled)) > 1:
-            self.doubts.append(f"where {' and '.join(texts)} differ. The first is used")
-        return filled[0] if filled else ""
+def _problem(row: Any, maths: bool, needs_answer: bool, unread: Row) -> Problem:
+    """A DataError leaves the row out. Each column leaves `cells` as it is read."""
+    if not isinstance(row, dict):
+        raise DataError("not an object with a question")
+    cells = _unique((_fold(name), cell) for name, cell in row.items())
+    cells = {key: cell for key, cell in cells.items() if cell not in _EMPTY or key in _ANSWER}
+    question, messages = _prompt(cells, as_json=not needs_answer)
+    answer, solution, others = _answers(cells, maths, needs_answer)
+    level = _text(cells.pop("level" if "level" in cells else "difficulty", ""), as_json=True)
+    level = _plain(re.sub(r"(?i)^level\s*\??", "", level).strip())
+    transcript = cells.pop("transcript", "")
+    if "gt" in row and isinstance(cells.get("code"), list):  # ToRA's outputs
+        transcript = cells.pop("code")[0]
+    unread |= {name: None for name in row if _fold(name) in cells}
+    if not question or len(question) > 20_000:
+        raise DataError("its question is too long" if question else "no question")
+    if question.lower().rstrip(":") in ("total", "totals", "grand total", "sum"):
+        raise DataError("a spreadsheet's total")
+    if needs_answer and not answer:
+        raise DataError("no answer")
+    transcript = _text(transcript) if isinstance(transcript, str) else ""
+    return Problem(question, answer, level, solution, transcript, others, messages, row)
 
 
-def _holds_objects(cell: Any) -> bool:
-    return isinstance(cell, list) and bool(cell) and all(isinstance(item, dict) for item in cell)
+def _contradicted(problems: dict[str, Problem], unread: list[str]) -> list[str]:
+    keys, answers = {}, defaultdict(set)
+    for where, problem in problems.items():
+        keys[where] = repr([problem.question, problem.messages, *map(problem.row.get, unread)])
+        answers[keys[where]].add(problem.answer)
+    return [where for where, key in keys.items() if len(answers[key]) > 1]
 
 
-def _is_chat(cell: Any) -> bool:
-    """Whether a list holds messages, and not rows that happen to have a role."""
-    if not _holds_objects(cell) or not all("role" in item or "from" in item for item in cell):
-        return False
-    filled = {_fold(name) for name, value in cell[0].items() if value is not None}
-    return filled.intersection(_QUESTION + _ANY_TRUTH) <= {"content"}
+def _prompt(cells: Row, as_json: bool) -> tuple[str, tuple]:
+    """The user's last message after its context, and the turns before it."""
+    if "instruction" in cells and "input" in cells:  # Alpaca's two halves
+        halves = [_text(cells.pop(name), as_json).strip() for name in ("instruction", "input")]
+        cells["instruction"] = "\n\n".join(dict.fromkeys(halves))
+    question, earlier = "", []
+    for name in [name for name in _QUESTION if name in cells]:
+        turns = _turns(cells[name]) or [("user", cells[name])]
+        last = max((at for at, turn in enumerate(turns) if turn[0] == "user"), default=0)
+        if turns[-1][0] == "assistant":
+            cells["reply"] = turns[-1][1]
+        if not question or turns[last][1] == question:  # a chat may repeat it, and say more
+            question = turns[last][1] if turns[last][0] == "user" else ""
+            earlier += turns[:last] + [turn for turn in turns[last:] if turn[0] == "system"]
+            del cells[name]
+    if isinstance(question, list) and not _holds_objects(question):
+        raise DataError("a list of questions")
+    if re.match(r"""\[\s*\{\s*["']""", question := _text(question).strip()):
+        raise DataError("a chat that was printed as text")
+    if history := _turns(cells.get("history")):
+        earlier = history + earlier
+        del cells["history"]
+    system = [("system", said) for said in _take(cells, ["system", "systemprompt"]).values()]
+    earlier = [turn for turn in system if turn not in earlier] + earlier
+    if any(role not in ("system", "user", "assistant") for role, _ in earlier):
+        raise DataError("its question follows a tool call")
+    context = _take(cells, ["body", "context", "table"]).values()
+    parts = [_text(part, as_json).strip() for part in context]
+    question = question and " ".join([*parts, question]).strip()
+    return question, tuple((role, _text(said).strip()) for role, said in earlier if said)
 
 
-def _turns(cell: Any) -> _Turns:
-    """The (role, content) of a chat's messages, in OpenAI's words or ShareGPT's. Else nothing."""
-    cell = _unprinted(cell) or cell
-    turns: _Turns = []
-    if _is_chat(cell):
-        for message in cell:
-            role = str(message.get("role") or message.get("from")).lower()
-            role = "tool" if message.get("tool_calls") else _ROLES.get(role, role)
-            turns.append((role, message.get("content", message.get("value"))))
-            if message.get("ground_truth") is not None:
-                turns.append(("groundtruth", message["ground_truth"]))
-    elif isinstance(cell, list) and all(isinstance(item, list) for item in cell):
-        for item in cell:  # BFCL's list of chats, or a history's [user, assistant] pairs
-            turns += _turns(item) or zip(["user", "assistant"], item)
+def _turns(cell: Any) -> list[tuple[str, Any]]:
+    """The (role, content) of a chat, in OpenAI's words or ShareGPT's. Else nothing."""
+    cell = _unprinted(cell)
+    turns = []
+    for item in cell if isinstance(cell, list) else []:
+        if isinstance(item, list):  # a history's pair
+            turns += _turns(item) or list(zip(["user", "assistant"], item))
+        elif isinstance(item, dict) and (role := item.get("role") or item.get("from")):
+            role = "tool" if item.get("tool_calls") else str(role).lower()
+            turns.append((_ROLES.get(role, role), item.get("content", item.get("value"))))
     return turns
 
 
-def _around_the_question(cell: Any) -> tuple[_Turns, str, _Turns]:
-    """The turns before the user's last message, its text, and the turns after it."""
-    if isinstance(cell, list) and str in map(type, cell[1:]):
-        raise ValueError("a list of questions. Write one object for each problem")
-    turns = _turns(cell) or [("user", cell)]
-    last = max((at for at, (role, _) in enumerate(turns) if role == "user"), default=None)
-    if last is None:
-        return [], "", turns
-    later = turns[last + 1 :]
-    late_system = [turn for turn in later if turn[0] == "system"]  # it too belongs in the prompt
-    return turns[:last] + late_system, _text(turns[last][1]), later
+def _answers(cells: Row, maths: bool, needs_answer: bool) -> tuple[str, str, tuple]:
+    """The ground truth, the worked solution, and the other answers that are right."""
+    stated = _take(cells, _ANSWER + _ALIASES)
+    worked = [*_take(cells, _SOLUTION).values(), ""][0]
+    solution = _text(worked, as_json=not needs_answer).strip()
+    if not stated and (not maths or len(solution) <= 40 or _final(solution)):
+        stated = {"answer": worked}
+    if maths and not solution and isinstance(stated.get("answer"), str):  # as in GSM8K
+        solution = stated["answer"].rpartition("####")[0].strip()
+    truths = {name: _truths(name, cell, maths, needs_answer) for name, cell in stated.items()}
+    rivals = {truths[name][0] for name in _ANSWER if truths.get(name)} - {""}
+    if needs_answer and len(rivals) > 1:
+        raise DataError("its answer columns differ")
+    answer, *others = dict.fromkeys(filter(None, chain(*truths.values()))) or [""]
+    return answer, solution, tuple(others)
 
 
-def _text(cell: Any) -> str:
-    """A cell, or a message's content, as text."""
+def _truths(name: str, cell: Any, maths: bool, needs_answer: bool) -> list[str]:
+    """The answers in a cell, any one of which is right."""
+    if name not in ("answer", "target", "gold"):  # there, ['a', 'b'] may be the answer itself
+        cell = _unprinted(cell)
+    if isinstance(cell, dict) and "ground_truth" in cell:  # verl
+        return _truths("groundtruth", cell["ground_truth"], maths, needs_answer)
+    if isinstance(cell, dict) and (
+        found := _take({**cell}, ["target", "text", "value", "aliases"])
+    ):
+        name, cell = "aliases", list(found.values())  # Search-R1, SQuAD, TriviaQA
+    if isinstance(cell, list) and (needs_answer or name in _ALIASES):
+        if len(cell) > 1 and name not in ("finalanswer", *_ALIASES):
+            raise DataError("a list: name it golden_answers (any one) or final_answer (all)")
+        items = chain(*(_truths(name, item, maths, needs_answer) for item in cell))
+        return [", ".join(items)] if name == "finalanswer" else list(items)
+    if maths and isinstance(cell, _Ambiguous):
+        raise DataError("a decimal comma or a list? Write 2.5, 12000, or a list as 2, 5")
+    truths = []
+    for text in re.split(r"<\|\w*(?:split|sep)\w*\|>", _text(cell, as_json=not needs_answer)):
+        if maths and (final := _final(text.rstrip())) is not None:
+            text = final
+        for cause, pattern in (_SPOILT | _NOT_MATHS if maths and needs_answer else _SPOILT).items():
+            if re.search(pattern, text.rstrip().lstrip(" ")):  # a lost backslash is white space
+                raise DataError(f"its ground truth {cause}")
+        text = _plain(text.strip()) if maths else text.strip()
+        if maths and isinstance(cell, float | Decimal) and re.search(r"[eE][-+]?\d{1,3}$", text):
+            text = format(Decimal(text), "f")
+        truths.append(text)
+    return truths
+
+
+def _take(cells: Row, names: list[str]) -> Row:
+    return {name: cells.pop(name) for name in names if name in cells}
+
+
+def _holds_objects(cell: Any) -> bool:
+    return isinstance(cell, list) and bool(cell) and isinstance(cell[0], dict)
+
+
+def _text(cell: Any, as_json: bool = False) -> str:
+    if as_json and isinstance(cell, list | dict):
+        cell = json.dumps(cell, ensure_ascii=False, default=str)
     if isinstance(cell, list):
-        joiner = "\n" if _holds_objects(cell) else ", "
-        return joiner.join(filter(None, map(_text, cell)))
+        parts = [_text(part).strip() for part in cell]
+        return ("\n" if _holds_objects(cell) else ", ").join(filter(None, parts))
     if isinstance(cell, dict):
-        if cell.get("text") is None and not cell.keys() & {"role", "ground_truth"}:
-            raise ValueError(f"expected text or a number, found {cell!r:.60}")
-        return _text(cell.get("text") or cell.get("content") or cell.get("ground_truth"))
+        if not cell.get("text"):
+            raise DataError("an image or an object stands where text should")
+        return _text(cell["text"])
     if isinstance(cell, bytes):
-        cell = cell.decode(errors="replace")
-    text = _mended(str(getattr(cell, "written", cell))).strip()
-    is_empty = not isinstance(cell, str) and text in ("None", "nan", "inf", "-inf")
-    return "" if is_empty else text
-
-
-def _mended(text: str) -> str:
+        cell = cell.decode()
+    text = str(getattr(cell, "written", cell))
+    if not isinstance(cell, str) and text in ("None", "nan", "inf", "-inf"):
+        return ""
     return re.sub(r"[\ud800-\udfff]", "\ufffd", text)  # no tokenizer takes a lone surrogate
 
 
 def _unprinted(cell: Any) -> Any:
-    """The object or list that JSON or Python printed into a cell. None for [0, 1], an interval."""
-    if not isinstance(cell, str) or not _PRINTED.match(cell):
-        return None
-    with suppress(ValueError, RecursionError):
-        return json.loads(cell, parse_float=_Float)
-    with suppress(ValueError, TypeError, SyntaxError, MemoryError), warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # of backslashes
-        value = ast.literal_eval(cell)
-        if isinstance(value, list | dict) and repr(value) == cell:  # NumPy's ['1' '2'] is not 12
-            return value
-    return None
-
-
-# ---- The clean-up of a maths answer ----
-
-# The same as in grade.py, since each file can be copied out alone. A test holds the two together.
-_BOX = re.compile(r"\\(?:boxed|fbox)\s*(?:\{|(?=-?\.?\d|-?\\[a-z]|-?\b[A-Za-z]\b))")
-_LABELLED = re.compile(r"(?im)^[#* ]*(?:the )?(?:final )?answer(?: is)?\**[:\n][*\s]*(\S.*)\Z")
+    """The list or object that JSON or Python printed into a cell. [0, 1] is an interval."""
+    if isinstance(cell, str) and re.match(r"""[\[{][\[{\s]*["']""", cell):
+        with suppress(ValueError, RecursionError):
+            return json.loads(cell, parse_float=_Float)
+        with suppress(ValueError, TypeError, SyntaxError):
+            if repr(value := ast.literal_eval(cell)) == cell:  # NumPy's ['1' '2'] is not 12
+                return value
+    return cell
 
 
 def _final(solution: str) -> str | None:
-    """The answer that a solution marks: by a line `#### 72`, a box, or "The answer is:"."""
+    """The answer that a solution marks: by `#### 72`, a box, or "The answer is:"."""
+    _, hashes, tail = solution.rpartition("####")
+    marked, more, _ = tail.partition("\n") if hashes else ("", "", "")
+    is_number = re.fullmatch(r" *-?\d[\d,]*(\.\d+)? *", marked)
     box = _last_box(solution)
-    hashed = re.search(r"####(.*)\Z", solution)
-    labelled = _LABELLED.search(solution)
-    numbered = re.findall(r"(?m)^#### *(-?\d[\d,]*(?:\.\d+)?) *$", solution)  # with a tail after it
-    is_heading = hashed and re.search(r"\\boxed|answer|(?<![\\\w])[A-Z][a-z]{2}", hashed[1])
-    if box and (is_heading or not hashed):
+    if box is not None and (more or not is_number):
         return box
-    if labelled and (not hashed or labelled.start(1) > hashed.start()):
-        answer = labelled[1].rstrip(".*")
-    elif hashed:
-        answer = hashed[1].strip()
-    elif numbered:
-        answer = numbered[-1]
-    else:
-        return box
-    has_thousands = re.fullmatch(r"-?\d{1,3}(,\d{3})+(\.\d+)?", answer)
-    return answer.replace(",", "") if has_thousands else answer
+    label = r"(?im)^[#* ]*(?:the )?(?:final )?answer(?: is)?\**[:\n][*\n ]*(.+)\Z"
+    if not is_number and (labelled := re.search(label, solution[-2_000:])):
+        marked = labelled[1].rstrip(".*")
+    elif not marked or (more and not is_number):
+        return None
+    has_thousands = re.fullmatch(r" *-?\d{1,3}(,\d{3})+(\.\d+)? *", marked)
+    return marked.replace(",", "") if has_thousands else marked
 
 
 def _last_box(solution: str) -> str | None:
-    """What the last box holds: None if there is none, and nothing if it never closes."""
-    boxes = list(_BOX.finditer(solution))
-    if not boxes:
+    """As in grade.py, since each file can be copied out alone."""
+    opening = r"\\(?:boxed|fbox)\s*(\{|(?=-?\.?\d|-?\\[a-z]|-?\b[A-Za-z]\b))"
+    *before, rest = re.split(opening, solution)
+    if not before:
         return None
-    rest = solution[boxes[-1].end() :]
-    if not boxes[-1][0].endswith("{"):  # TeX also allows $\boxed 5$
+    if not before[-1]:  # TeX also allows $\boxed 5$
         return re.split(r"[\s$]|\\[)\]]", rest)[0].rstrip(".,")
     depth = 1
-    for brace in re.finditer(r"\\.|[{}]", rest):  # an escaped brace is matched, but not counted
+    for brace in re.finditer(r"\\.|[{}]", rest):
         depth += {"{": 1, "}": -1}.get(brace[0], 0)
         if depth == 0:
-            return rest[: brace.start()].strip()
+            return rest[: brace.start()]
     return ""
 
 
 def _plain(text: str) -> str:
-    """36.0 as 36, which is how a model writes it. Done on the text, so that no digit is lost."""
+    """A number as a model writes it: 36.0 as 36, and 0.30000000000000004 as 0.3."""
+    text = re.sub(r"[！-～]", lambda wide: normalize("NFKC", wide[0]), text)
+    if re.fullmatch(r"-?(?=.{17,23}$)\d+\.\d+(e-\d\d)?", text) and text == repr(float(text)):
+        single = f"{float(text):.7g}"
+        if array("f", [float(single)])[0] == float(text):  # a widened float32
+            text = single
+        elif re.search(r"(0{6}|9{6})\d{1,4}(e|$)", text):
+            text = f"{float(text):.12g}"
     if re.fullmatch(r"-?\d(\.\d+)?[eE][-+]\d\d", text):  # a grader may read e as Euler's number
         text = format(Decimal(text), "f")
-    text = re.sub(r"(?<=\d)[\xa0\u202f](?=\d{3}\b)", "", text)  # no-break spaces in thousands
+    text = re.sub(r"(?<=\d)[\xa0\u202f](?=\d{3}\b)", "", text)
     return re.sub(r"^(-?\d+)\.0+$", r"\1", text)
 
-
-# ---- Named sets ----
 
 _HUB = "https://huggingface.co"
 _GITHUB = "https://raw.githubusercontent.com"
@@ -638,6 +496,7 @@ _QWEN = f"{_GITHUB}/QwenLM/Qwen2.5-Math/a45202bd16f1ec06f433442dc1152d0074773465
 _TORA = f"{_GITHUB}/microsoft/ToRA/213c1c995038c73fab10343814df7a42f990f026/src/outputs/llm-agents"
 _TORA_34B = "tora-code-34b-v1.0/gsm8k/test_tora_-1_seed0_t0.0_s0_e1319.jsonl"
 _XQUAD = f"{_GITHUB}/google-deepmind/xquad/7d30520c717524000f0d9d2f9c10a069acd9d285"
+_PAL = f"{_GITHUB}/reasoning-machines/pal/f81ca2a9777f002f98a6b4d0f10b61bd5c8feb02/datasets"
 _DOWNLOADS = {  # each file's address, and how its SHA-256 begins
     "math_train": (f"{_MATH}/train.jsonl", "90d96daeac3fe343ebb1e22ce93dd996"),
     "math500": (f"{_HUB}/datasets/{_MATH500}/test.jsonl", "35dc41080a3680858b27fa7e0533d2d5"),
@@ -650,10 +509,13 @@ _DOWNLOADS = {  # each file's address, and how its SHA-256 begins
     "olympiadbench": (f"{_QWEN}/olympiadbench/test.jsonl", "bb8c1e38a16ea9eacb77530315a674d8"),
     "tora_gsm8k": (f"{_TORA}/{_TORA_34B}", "f5bec001fd6d1a9c29df8911939e7864"),
     "xquad_en": (f"{_XQUAD}/xquad.en.json", "e4c57d1c9143aaa1c5d265ba5987a65f"),
+    "mawps_singleop": (f"{_PAL}/mawpssingleop.jsonl", "feb012e7ed5503cdb96fd127d539692b"),
+    "mawps_addsub": (f"{_PAL}/mawpsaddsub.jsonl", "2fae2c92530cdf1ac0487db9a90e68d6"),
+    "mawps_singleeq": (f"{_PAL}/mawpssingleeq.jsonl", "07bec92bae226dd5231a966e907a0f09"),
 }
-_NAMES = {_fold(name): name for name in [*_DOWNLOADS, "svamp_train", "svamp_test"]}
+_PARTS = {"svamp_train": 1, "svamp_test": 1, "mawps_train": 4, "mawps_dev": 1, "mawps_test": 1}
+_NAMES = {_fold(name): name for name in [*_DOWNLOADS, *_PARTS] if name != "xquad_en"}
 _NAMES["gsm8k"] = "gsm8k_test"
-del _NAMES["xquaden"]  # for `fetch` alone: its rows are articles
 
 
 def fetch(name: str) -> Path:
@@ -661,47 +523,52 @@ def fetch(name: str) -> Path:
     if name not in _DOWNLOADS:
         raise DataError(f"{name!r} is not one of {', '.join(_DOWNLOADS)}")
     url, checksum = _DOWNLOADS[name]
-    url = url.replace(_HUB, (os.environ.get("HF_ENDPOINT") or _HUB).rstrip("/"))
-    file_name = name + Path(url).suffix
-    if folder := os.environ.get("MSARL_DATA"):
-        path = Path(os.path.expanduser(folder), file_name)
-        if not os.path.isfile(path):
-            raise DataError(f"{path}: not found. Save {url} there, or unset MSARL_DATA to fetch it")
-        return path
-    path = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "msarl", file_name)
+    url = url.replace(_HUB, (os.getenv("HF_ENDPOINT") or _HUB).rstrip("/"))
+    folder = os.getenv("MSARL_DATA")
+    cache = Path(os.getenv("XDG_CACHE_HOME") or "~/.cache", "msarl")
+    path = Path(folder or cache, name + Path(url).suffix).expanduser()
+    if folder and not path.is_file():
+        raise DataError(f"{path}: not found. Save {url} there, or unset MSARL_DATA")
     try:
-        if path.exists() and sha256(path.read_bytes()).hexdigest().startswith(checksum):
+        if folder or path.exists() and sha256(path.read_bytes()).hexdigest().startswith(checksum):
             return path
-        _say(f"downloading {url} to {path}")
-        with urllib.request.urlopen(url, timeout=30) as response:
+        print(f"downloading {url} to {path}", file=sys.stderr)
+        with urlopen(url, timeout=30) as response:
             content = response.read(2**30)
         if not sha256(content).hexdigest().startswith(checksum):
             raise OSError("its checksum is not the pinned one")
         path.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=path.parent) as scratch:  # two runs may start together
-            partial = Path(scratch, file_name)
-            partial.write_bytes(content)
-            return partial.replace(path)
-    except (OSError, ValueError, http.client.HTTPException) as error:
+        partial = path.with_suffix(f".{os.getpid()}")  # two runs may start together
+        partial.write_bytes(content)
+        return partial.replace(path)
+    except (OSError, ValueError, HTTPException) as error:
         raise DataError(f"could not download {name}: {error}. Save {url} as {path}") from None
 
 
-def _split_by_story(problems: list[Problem]) -> tuple[list[Problem], list[Problem]]:
-    """Two halves that share no story. SVAMP retells each ten times, which would test recall."""
+def _mawps() -> list[Problem]:
+    """Each question once, less repeating decimals, since the grader does not round."""
+    found: dict[str, Problem] = {}
+    for raw in load("mawps_singleop") + load("mawps_addsub") + load("mawps_singleeq"):
+        question = re.sub(r" (?=[.,?]|'s\b)|(?<=\$) ", "", " ".join(raw.question.split()))
+        found.setdefault(_squeeze(question), Problem(question, f"{float(raw.answer):.10g}"))
+    return [problem for problem in found.values() if not re.search(r"\.\d{7}", problem.answer)]
+
+
+def _part(name: str) -> list[Problem]:
+    """Parts share no story. These sets retell each many times, which would test recall."""
+    problems = load("svamp") if name.startswith("svamp") else _mawps()
     words = {p.question: set(re.findall("[a-z]+", p.question.lower())) for p in problems}
-    counts = Counter(itertools.chain.from_iterable(words.values()))
+    counts = Counter(chain(*words.values()))
     common = {word for word, count in counts.items() if count > len(words) / 10}
-    words = {question: used - common for question, used in words.items()}  # "how" is no clue
+    words = {question: used - common for question, used in words.items()}
     story = {question: frozenset([question]) for question in words}
-    for a, b in itertools.combinations(words, 2):
-        # A low bar, since merging two stories costs nothing and dividing one leaks it.
+    for a, b in combinations(words, 2):
         if story[a] is not story[b] and 4 * len(words[a] & words[b]) >= len(words[a] | words[b]):
             merged = story[a] | story[b]
             story.update(dict.fromkeys(merged, merged))
-    train: set[str] = set()
-    test: set[str] = set()
+    parts: dict[str, set[str]] = {part: set() for part in _PARTS if part[:5] == name[:5]}
+    share = len(problems) / sum(_PARTS[part] for part in parts)
     for group in sorted(set(story.values()), key=lambda group: (-len(group), min(group))):
-        min(train, test, key=len).update(group)  # the largest stories first, to the smaller half
-    train_problems = [problem for problem in problems if problem.question in train]
-    test_problems = [problem for problem in problems if problem.question in test]
-    return train_problems, test_problems
+        emptiest = max(parts, key=lambda part: share * _PARTS[part] - len(parts[part]))
+        parts[emptiest] |= group
+    return [problem for problem in problems if problem.question in parts[name]]

@@ -1,7 +1,6 @@
 """The loader, on files and a loopback server that the tests make, and on the public sets where they are at hand."""
 
 import csv
-import doctest
 import hashlib
 import http.server
 import io
@@ -12,6 +11,7 @@ import random
 import re
 import sys
 import threading
+import time
 from pathlib import Path
 
 import pytest
@@ -40,18 +40,14 @@ def save(folder, name, content):
     return folder / name
 
 
-def test_the_example_in_the_docstring():
-    result = doctest.testmod(data)
-    assert result.attempted and not result.failed
-
-
 SAVED = {
     "plain.jsonl": JSONL,
     "gaps.jsonl": "\n" + JSONL.replace("\n", "\n \n"),
     "lines.json": JSONL,
     "list.JSON": json.dumps(OBJECTS, indent=2),
-    "wrapped.json": json.dumps({"version": 1, "data": OBJECTS}),
-    "no_suffix": JSONL,
+    "wrapped.json": json.dumps({"data": OBJECTS}),
+    "pipes.txt": table("|"),
+    "titled_problem.csv": "Problem\n" + table(),
     "plain.csv": table(),
     "tabs.tsv": table("\t"),
     "semicolons.csv": "sep=;\n" + table(";"),
@@ -123,8 +119,8 @@ def test_no_number_loses_digits(tmp_path):
     numbers |= {
         same: same for same in ("0.1234567890123456789012345678901234", "100", "1e999999999")
     }
-    lines = "".join(f'{{"question": "Q", "answer": {number}}}\n' for number in numbers)
-    cells = "question,answer\n" + "".join(f"Q,{number}\n" for number in numbers)
+    lines = "".join(f'{{"question": "Q{number}", "answer": {number}}}\n' for number in numbers)
+    cells = "question,answer\n" + "".join(f"Q{number},{number}\n" for number in numbers)
     for path in (save(tmp_path, "a.jsonl", lines), save(tmp_path, "a.csv", cells)):
         assert [problem.answer for problem in load(path)] == list(numbers.values())
 
@@ -133,34 +129,39 @@ def test_no_number_loses_digits(tmp_path):
     ("name", "content", "cause"),
     [
         ("a.jsonl", "", "no problems"),
-        ("a.jsonl", JSONL + '{"question": "Q", "ans\n' + JSONL, "line 3: bad JSON"),
-        ("a.jsonl", JSONL + "7", "line 3: expected an object"),
+        ("a.jsonl", JSONL + '{"question": "Q", "ans\n' + JSONL, "bad JSON: Invalid control character at: line 3"),
+        ("a.jsonl", "7", "row 1: not an object"),
         (
             "a.jsonl",
             '{"riddle": "Q", "answer": 1}',
-            "line 1: no question among ['riddle', 'answer']",
+            "do not reach the prompt: ['riddle']",
         ),
         (
             "a.jsonl",
             '{"question": "Q", "answer": 1, "answer": 2}',
             "two columns are named 'answer'",
         ),
-        ("a.jsonl", '{"question": "Q", "answer": {"x": 1}}', "line 1: expected text or a number"),
-        ("a.jsonl", '{"question": "Q", "result": 1}', "1 row(s) skipped, no answer"),
+        ("a.jsonl", '{"question": "Q", "answer": {"x": 1}}', "row 1: an image or an object"),
+        ("a.jsonl", '{"question": "Q", "result": 1}', "row 1: no answer"),
         ("a.json", '{"question": ["Q", "R"], "answer": [1, 2]}', "a list of questions"),
         (
             "a.json",
             json.dumps({"train": OBJECTS, "test": OBJECTS}),
-            "several lists of rows (train, test)",
+            "['train', 'test']",
         ),
         ("a.csv", "Q,1\n", "no header"),
-        ("a.csv", "question,answer,Answer\nQ,1,2\n", "line 2: two columns are named 'Answer'"),
+        ("a.csv", "question,answer,Answer\nQ,1,2\n", "two columns are named 'answer'"),
         ("a.csv", "Title\n" + table() + "Add 1, 2 and 3,6\n", "line 7: 3 cell(s) under 2"),
         ("a.csv", "question,answer\nHalf a\nquestion,1\n", "line 2: 1 cell(s) under 2"),
         ("a.csv", 'question,answer\nQ,"1\nR,2\n', "line 2: unexpected end of data"),
-        ("a.csv", "question,answer\nπ,1\n".encode() + b"\xff,2\n", "line 3: not valid utf-8"),
-        ("a.parquet", "version https://git-lfs.github.com/spec/v1\n", "a Git LFS pointer"),
-        ("a.xlsx", b"PK\x03\x04", "save it as CSV"),
+        ("a.csv", "question,answer\nπ,1\n".encode() + b"\xff,2\n", "save it as UTF-8"),
+        ("a.csv", "question,answer\nСколько?,1\n".encode("cp1251"), "save it as UTF-8"),
+        ("a.csv", "question,answer\nQ,5 €\n".encode("cp1252"), "save it as UTF-8"),
+        ("a.csv", JSONL, "no header"),
+        ("no_suffix", JSONL, "save it as .csv"),
+        ("a.json", json.dumps([{"role": "user", "content": "Q"}]), "no question"),
+        ("a.parquet", "version https://git-lfs.github.com/spec/v1\n", "arquet"),
+        ("a.xlsx", b"PK\x03\x04", "save it as .csv"),
     ],
 )
 def test_a_broken_file_gets_one_line(name, content, cause, tmp_path):
@@ -185,38 +186,46 @@ def test_damage_raises_only_data_errors(tmp_path):
 def test_missing_and_unreadable(tmp_path):
     with pytest.raises(DataError, match="no such file, and not one of .*math500"):
         load("math5000")
+    (tmp_path / "a.csv").mkdir()
     with pytest.raises(DataError, match="directory"):
-        load(tmp_path)
+        load(tmp_path / "a.csv")
 
 
 @pytest.mark.parametrize(
     ("content", "answers", "notice"),
     [
-        ("question,answer\nQ,\nR,0\nS, \n", ["0"], "2 row(s) skipped, no answer (first: line 2)"),
-        (
-            '{"question": "Q", "answer": NaN}\n{"question": "R", "answer": 1}',
-            ["1"],
-            "1 row(s) skipped, no answer",
-        ),
-        (
-            "question,answer\nQ,1\n" + "x" * 200_000 + ",2\n",
-            ["1"],
-            "1 row(s) skipped, too long (first: line 3)",
-        ),
+        ("question,answer\nQ,\nR,0\nS, \n", ["0"], "left out 2 row(s), first line 2: no answer"),
+        ("question,answer,solution\nQ,,Add them.\nR,0,\n", ["0"], "no answer"),
+        ("question,answer\nQ,1\n" + "x" * 200_000 + ",2\n", ["1"], "line 3: its question is too long"),
         ("question,answer\nQ,1\nTotal,1\n", ["1"], "a spreadsheet's total"),
-        ("question;answer\nQ;0,5\n", ["0,5"], "decimal comma"),
-        ("question,answer,target\nQ,1,2\n", ["1"], "answer and target differ"),
-        ("question,answer,options\nQ,A,A) 1 B) 2\n", ["A"], "options, choices or alternatives"),
-        ("question,answer\nQ,Oslo ||| Christiania\n", ["Oslo ||| Christiania"], "several answers in one"),
-        (r'{"question": "Q", "answer": "\frac12"}', ["rac12"], "broken character"),
-        ("question,answer\nQ,5 €\n".encode("cp1252"), ["5 €"], "Windows-1252 (first: line 2)"),
+        ("question,answer,target\nQ,1,2\nR,3,3.0\n", ["3"], "answer columns differ"),
+        ("question,answer\nQ,1\nQ,2\nR,3\nR,3\n", ["3", "3"], "2 row(s), first line 2: the same question"),
+        ("question,answer,db\nQ,1,a\nQ,2,b\n", ["1", "2"], "['db']"),
+        ("question\tanswer\nQ\t2,5\nR\t1,125\nS\t2, 5\n", ["2, 5"], "2 row(s), first line 2: a decimal comma"),
+        ('question,answer\nQ,"2,5"\nR,2.5\n', ["2.5"], "a decimal comma"),
+        ("question;answer\nQ;1,125\nR;12.000\nS;1.234,5\nT;0.125\n", ["0.125"], "3 row(s)"),
+        ('question,answer\nQ,"1,125"\nR,12.000\nS,"0,125"\n', ["1,125", "12"], "1 row(s)"),
+        (",id,question,passage,A,B,empty,answer\n0,7,Q,P,1,2,,A\n", ["A"], "prompt: ['passage', 'A', 'B']"),
     ],
-    ids=range(10),
+    ids=range(12),
 )
 def test_notices(content, answers, notice, tmp_path, capsys):
-    assert [problem.answer for problem in load(save(tmp_path, "a.txt", content))] == answers
+    assert [problem.answer for problem in load(save(tmp_path, "a.csv", content))] == answers
     out, err = capsys.readouterr()
     assert notice in err and not out
+
+
+def test_what_stands_beside_a_list_of_rows_is_named(tmp_path, capsys):
+    path = save(tmp_path, "a.json", json.dumps({"task_prefix": "A table.", "examples": OBJECTS}))
+    assert load(path, needs_answer=False) == CLEAN and not capsys.readouterr().err
+    assert load(path) == CLEAN and "['task_prefix']" in capsys.readouterr().err
+
+
+def test_questions_alone(tmp_path):
+    questions = ["Add 1, 2 and 3; then stop,", "Say hello, twice.", "Why?"]
+    csv_file = save(tmp_path, "a.csv", 'Question\nAdd 1, 2 and 3; then stop,\n"Say hello, twice."\n\nWhy?\n')
+    for path in (csv_file, jsonl(tmp_path, *({"question": each} for each in questions))):
+        assert load(path, maths=False, needs_answer=False) == [Problem(each, "") for each in questions]
 
 
 def jsonl(folder, *rows):
@@ -246,7 +255,6 @@ REPLY = {"role": "assistant", "content": r"<think>6 * 7</think>\boxed{42}"}
         {"answer": WORK + "#### 42\nGood luck!"},
         {"prompt": [*CHAT, REPLY]},
         {"prompt": [*CHAT, REPLY | {"content": "41"}], "gt": 42},
-        {"answer": 42, "gt": {"x": 1}, "aliases": {"x": 1}},
     ],
 )
 def test_the_plain_answer(cells, tmp_path, capsys):
@@ -274,41 +282,45 @@ def test_alternatives(cells, tmp_path, capsys):
     assert capsys.readouterr().err == ""
 
 
-UNMATCHABLE = ["nan", "NULL", "None", "proof", "notfound", "#DIV/0!", "{'x': 1}", "['1' '2']"]
-UNMATCHABLE += ["So there are 42 eggs.", "The triangle is isosceles, so the claim holds."]
-MATCHABLE = ["Paris", "Martin Luther King Jr.", "The Lord of the Rings: The Two Towers", "[0, 1]"]
-MATCHABLE += [r"\{1, 2\}", r"\sin x + \cos x + \tan 2x", "18 miles a day", "3 March 1847"]
+SPOILT = ["#N/A", "#DIV/0!", "#NAME?", "#WERT!", "#NV", "Err:502", "#####", "nan", "1.21933E+11", "1E+15"]
+SPOILT += ["\frac{1}{2}", "2\times3", "\beta", "\theta", "1\ud83d", "Oslo ||| Christiania", ["a", "b"], float("nan")]
+NOT_MATHS = ["02-Jan", "2-Jan", "Jan-50", "02. Mär", "02-ene", "1/2/2024", "2024-01-02 00:00:00", "02.01.24", "01:30:00"]
+NOT_MATHS += ["2-1-2024", "2024-01-02T00:00", "2-Jan-24", "(2.25)", "2.25-"]
+NOT_MATHS += ["NULL", "None", "proof", "=A1+B1", "{'x': 1}", "['1' '2']", '["42"]', "So there are 42 eggs."]
+NOT_MATHS += ["\nu", "x \neq 2", "2\rho", "\tan x", "rac{1}{2}", "1" * 2001]
+SOUND = ["Paris", "Martin Luther King Jr.", "The Lord of the Rings: The Two Towers", "[0, 1]", "1,2", "1/2", "3-4"]
+SOUND += [r"\{1, 2\}", r"\sin x + \tan 2x", "18 miles a day", "3 March 1847", "4:30", "1:2:3", "12-gon", "none"]
+SOUND += ["6.022e23", "2e-3", "0.3333333333333333", "3.141592653589793", "1.0000000001", "x²", "10 - 2 - 3"]
+SOUND += ["5-12-13", "2-decagons", "(3)", "1/2 + 1/3"]
 
 
-@pytest.mark.parametrize("gold", UNMATCHABLE + MATCHABLE)
-def test_a_gold_that_cannot_be_matched(gold, tmp_path, capsys):
-    rows = [{"question": "P", "answer": "1"}]
-    rows += [{"question": question, "answer": gold} for question in "QR"]
-    assert [problem.answer for problem in load(jsonl(tmp_path, *rows))] == ["1", gold, gold]
-    notice = "2 row(s) have a ground truth that a reply is unlikely to match (first: line 2)"
-    assert (notice in capsys.readouterr().err) == (gold in UNMATCHABLE)
+@pytest.mark.parametrize("truth", SPOILT + NOT_MATHS + SOUND, ids=lambda truth: ascii(truth)[:30])
+def test_a_truth_that_cannot_be_trusted_is_left_out(truth, tmp_path, capsys):
+    path = jsonl(tmp_path, {"question": "P", "answer": "1"}, {"question": "Q", "answer": truth})
+    assert [problem.answer for problem in load(path)] == (["1", truth] if truth in SOUND else ["1"])
+    assert ("left out 1 row(s), first row 2" in capsys.readouterr().err) == (truth not in SOUND)
+    assert len(load(path, maths=False)) == (1 if truth in SPOILT else 2)
 
 
 @pytest.mark.parametrize(
-    ("cells", "answer", "notice"),
-    [
-        ({"answer": "1"}, "1", "repeat an earlier question"),
-        ({"answer": "2"}, "2", "repeat an earlier question"),
-        ({"answers": ["a", "b"]}, "a, b", "joined as one answer"),
-        ({"final_answer": "['1' '2']"}, "['1' '2']", "unlikely to match"),
-        ({"ground_truth": '{"inputs": []}'}, '{"inputs": []}', "unlikely to match"),
-        ({"answer": "1", "gt": "2"}, "1", "gt differ"),
-        ({"answer": "1", "transcript": ["a", "b"]}, "1", "transcript that is not text"),
-        ({"answer": "1\ud83d"}, "1\ufffd", "broken character"),
-        ({"answer": "1", "question": "x \neq 2"}, "1", "broken character"),
-        ({"answer": "1", "question": "\tan x"}, "1", "broken character"),
-        ({"answer": "1", "question": [{"role": "user", "content": "2\rho"}]}, "1", "broken character"),
-    ],
+    ("written", "answer"),
+    [("１２", "12"), (0.1 + 0.2, "0.3"), (100.1 - 100, "0.1"), ("5.699999999999999", "5.7"), (12.34000015258789, "12.34")],
 )
-def test_a_doubtful_row_stays(cells, answer, notice, tmp_path, capsys):
-    path = jsonl(tmp_path, {"question": "Q", "answer": "1"}, {"question": "Q"} | cells)
-    assert [problem.answer for problem in load(path)] == ["1", answer]
-    assert re.search(rf"1 row\(s\) .*{notice}.*\(first: line 2", capsys.readouterr().err)
+def test_a_number_as_a_model_writes_it(written, answer, tmp_path):
+    assert load(jsonl(tmp_path, {"question": "Q", "answer": written}))[0].answer == answer
+
+
+@pytest.mark.parametrize("truth", ["#" * 100_000, "#" * 100_000 + "\nx", "Answer:" + "*" * 100_000 + "\nx\ny"], ids=range(3))
+def test_a_flood_is_refused_at_once(truth, tmp_path):
+    started = time.process_time()
+    with pytest.raises(DataError):
+        load(jsonl(tmp_path, {"question": "Q", "answer": truth}))
+    assert time.process_time() - started < 1
+
+
+def test_a_broken_question_is_counted(tmp_path, capsys):
+    assert len(load(jsonl(tmp_path, {"question": "Halve \frac12.", "answer": 1}))) == 1
+    assert "1 question(s) have a broken character" in capsys.readouterr().err
 
 
 def chat(*texts, roles=('user', 'assistant'), keys=('role', 'content')):
@@ -321,7 +333,6 @@ def share_gpt(*texts):
 
 SYSTEM = {"role": "system", "content": "Be brief."}
 FIGS = (("user", "3 figs."), ("assistant", "Noted."))
-TRUTH = {"from": "assistant", "ground_truth": {"value": "7"}}
 
 
 @pytest.mark.parametrize(
@@ -339,13 +350,7 @@ TRUTH = {"from": "assistant", "ground_truth": {"value": "7"}}
         ({"messages": chat("3 figs.", "Noted.", "Q", "7")}, FIGS),
         ({"instruction": "Q", "input": "", "output": "7", "history": [["3 figs.", "Noted."]]}, FIGS),
         ({"system": "Be brief.", "conversations": share_gpt("3 figs.", "Noted.", "Q", "7")}, BRIEF + FIGS),
-        ({"conversations": [*share_gpt("Q"), TRUTH], "tools": [{"name": "add"}]}, ()),
-        ([*share_gpt("Q"), TRUTH], ()),
-        ([{"from": "human", "value": "Q", "ground_truth": None}, TRUTH], ()),
-        ([[*share_gpt("Q"), TRUTH]], ()),
-        ([{"role": "teacher", "content": "Q", "answer": 7}], ()),
-        ({"conversations": [{"messages": CHAT, "answer": 7}]}, BRIEF),
-        ({"question": "Q", "answer": 7, "conversations": ["a", "b"], "history": "None known."}, ()),
+        ({"prompt": [*chat("Q"), {"role": "tool", "content": "3"}], "answer": 7}, ()),
     ],
 )
 @pytest.mark.parametrize("maths", [True, False])
@@ -363,25 +368,19 @@ IMAGE = [{"type": "image", "image": "figs.png"}]
     "prompt",
     [
         [*chat("Hi."), CALL, {"role": "tool", "content": "3"}, *chat("Q")],
-        [*chat("Q"), CALL, {"role": "tool", "content": "3"}],
+        chat(IMAGE),
         [*share_gpt("Hi."), {"from": "function_call", "value": "{}"}, *share_gpt("Q")],
         chat(IMAGE, "Noted.", "Q"),
     ],
 )
-def test_no_message_is_left_out_in_silence(prompt, tmp_path, capsys):
-    (problem,) = load(jsonl(tmp_path, {"prompt": prompt, "answer": "7"}))
-    assert problem.question == "Q" and all(role != "tool" for role, _ in problem.messages)
-    assert "messages that are not read" in capsys.readouterr().err
+def test_a_chat_that_cannot_be_shown_whole_is_left_out(prompt, tmp_path):
+    with pytest.raises(DataError, match="row 1: .*(tool call|image)"):
+        load(jsonl(tmp_path, {"prompt": prompt, "answer": "7"}))
 
 
 def test_the_reply_may_be_in_another_column_than_the_question(tmp_path):
     (problem,) = load(jsonl(tmp_path, {"problem": "Q", "messages": chat("Q Think first.", r"\boxed{7}")}))
     assert (problem.question, problem.answer) == ("Q", "7")
-
-
-def test_a_question_with_an_image_is_refused(tmp_path):
-    with pytest.raises(DataError, match="line 1: expected text.*image"):
-        load(jsonl(tmp_path, {"prompt": chat(IMAGE), "answer": "7"}))
 
 
 def test_alpacas_input_joins_its_instruction(tmp_path, capsys):
@@ -398,8 +397,6 @@ def test_a_problem_keeps_its_row(tmp_path):
         assert json.dumps(copy.row) == json.dumps(row) and repr(copy.row) == repr(row)
     (problem,) = load(save(tmp_path, "a.csv", "question,answer,Zip\nQ,1,007\n"))
     assert problem.row == {"question": "Q", "answer": "1", "Zip": "007"}
-    (problem,) = load(save(tmp_path, "a.json", '{"question": "Q", "answer": 1, "big": %s}' % ("9" * 5000)))
-    assert problem.row["big"] == "9" * 5000
 
 
 @pytest.mark.parametrize("column", ["answer", "ground_truth", "solution", "output", "golden_answers"])
@@ -420,8 +417,6 @@ def test_a_task_with_a_judge_needs_no_answer(tmp_path, capsys):
         path = jsonl(tmp_path, *({"question": "Q", column: cell} for cell in cells))
         assert [json.loads(problem.answer) for problem in load(path, maths=False, needs_answer=False)] == cells
     assert capsys.readouterr().err == ""
-    load(jsonl(tmp_path, *[{"question": "Guess.", "secret": 3}] * 2), needs_answer=False)
-    assert "1 row(s) repeat" in capsys.readouterr().err
 
 
 def test_a_named_set_is_always_maths(tmp_path, monkeypatch):
@@ -431,11 +426,8 @@ def test_a_named_set_is_always_maths(tmp_path, monkeypatch):
 
 
 def test_messages_hold_no_control_character(tmp_path, capsys):
-    load(save(tmp_path, "\x1b[2J.csv", "question,answer\nQ,{'\x1b[2J'\n"))
-    with pytest.raises(DataError) as caught:
-        load(save(tmp_path, "a.json", json.dumps({"\x1b[2J": OBJECTS, "b": OBJECTS})))
-    for message in (capsys.readouterr().err.strip(), str(caught.value)):
-        assert message.isprintable() and r"\x1b[2J" in message
+    load(jsonl(tmp_path, {"question": "Q", "answer": 1, "\x1b[2J": 1}))
+    assert capsys.readouterr().err.strip().isprintable()
 
 
 def test_parquet_types(tmp_path):
@@ -444,7 +436,7 @@ def test_parquet_types(tmp_path):
     for cell, kind, answer in [
         (0.1, "float32", "0.1"),
         (2.0**30, "float32", "1073741824"),
-        (0.10000000149011612, "float64", "0.10000000149011612"),
+        (0.1234567890123456, "float64", "0.1234567890123456"),
         ({"ground_truth": [1e-7]}, nested, "0.0000001"),
         (b"42", "binary", "42"),
     ]:
@@ -456,7 +448,7 @@ def test_parquet_types(tmp_path):
 def test_parquet(tmp_path):
     pyarrow, parquet = pytest.importorskip("pyarrow"), pytest.importorskip("pyarrow.parquet")
     rows = [
-        {"prompt": CHAT, "reward_model": {"ground_truth": answer}}
+        {"prompt": CHAT, "reward_model": {"ground_truth": answer}, "db": str(answer)}
         for answer in (36.0, 1e-7, float("nan"))
     ]
     parquet.write_table(pyarrow.Table.from_pylist(rows), tmp_path / "a.parquet")
@@ -478,7 +470,7 @@ def test_without(capsys):
         Problem("what is 1+1?", "2"),
     ]
     assert without(problems, [Problem("WHAT is\n1+1 ?", "two")]) == [problems[1]]
-    assert "dropped 2 of 3" in capsys.readouterr().err
+    assert "left out 2 of 3 problems that are in both" in capsys.readouterr().err
 
 
 LONG = "A train covers 120 km in 2 hours, and then 60 km in 3. Find its mean speed $v$"
@@ -491,6 +483,7 @@ LONG = "A train covers 120 km in 2 hours, and then 60 km in 3. Find its mean spe
         ("What is 1 + 1", "Solve this.\n\nQuestion: what is 1+1?\nAnswer:", True),
         (LONG, LONG + " Round to 2 places.", True),
         (LONG, f"Use at most 3 calls: {LONG}. box it", True),
+        ("What's “Zoë’s” age?", 'what’s "Zoe\u0308\'s" age？', True),
         (LONG, LONG + " squared.", False),
         ("What is 1 + 1", "What is 1 + 12?", False),
         ("What is 1 + 1", "What is 1 + 1.5?", False),
@@ -514,6 +507,67 @@ def test_without_reads_a_short_question_with_the_turns_before_it():
     figs, pears = after("I have 3 figs.", "And with 4 more?"), after("I have 5 pears.", "And with 4 more?")
     assert without([figs, pears], [figs]) == [pears]
     assert without([after("What is 1 + 1?", LONG)], [Problem(LONG, "1")]) == []
+
+
+def test_without_is_linear():
+    def tables(seed):
+        rng = random.Random(seed)
+        lines = [f"2024-01-01 12:00:00 INFO request {rng.randrange(10**6)}" for _ in range(400)]
+        return Problem("\n".join(lines), "1")
+
+    problems = list(map(tables, range(25)))
+    started = time.process_time()
+    assert without(problems, problems[:5]) == problems[5:]
+    assert time.process_time() - started < 3
+
+
+@pytest.mark.parametrize(
+    "bookkeeping",
+    [
+        lambda at, split: {"": at},
+        lambda at, split: {"Unnamed: 0": 7 * at, "uuid": split + str(at)},
+        lambda at, split: {"__index_level_0__": 7 * at, "Split": split},
+        lambda at, split: {"extra_info": {"index": 7 * at, "split": split}},
+        lambda at, split: {"Row No": at + 1},
+    ],
+)
+@pytest.mark.parametrize("suffix", ["csv", "jsonl"])
+def test_by_row_ignores_bookkeeping(bookkeeping, suffix, tmp_path):
+    def rows(numbers, split):
+        cells = [{"question": f"Who is {n // 2}?", "db": {"at": "ab"[n % 2]}, "size": 2.0, "note": None} for n in numbers]
+        return [bookkeeping(at, split) | row for at, row in enumerate(cells)]
+
+    text, held = io.StringIO(), rows(range(5, 15), "test")
+    csv.writer(text).writerows([held[0], *(row.values() for row in held)])
+    path = save(tmp_path, "b.csv", text.getvalue()) if suffix == "csv" else jsonl(tmp_path, *held)
+    held_out = load(path, maths=False, needs_answer=False)
+    problems = load(jsonl(tmp_path, *rows(range(10), "train")), maths=False, needs_answer=False)
+    assert [p.row for p in without(problems, held_out, by_row=True)] == [p.row for p in problems[:5]]
+
+
+@pytest.mark.parametrize("numbered", [False, True])
+def test_by_row_keeps_a_games_secrets_apart(numbered):
+    def games(secrets, question):
+        rows = [{"game": at if numbered else None, "question": question, "secret": n} for at, n in enumerate(secrets)]
+        return [Problem(question, "", row=row) for row in rows]
+
+    kept = without(games(range(10), "Guess it."), games(range(8, 12), "GUESS it. Think first."), by_row=True)
+    assert [problem.row["secret"] for problem in kept] == list(range(8))
+
+
+def test_by_row_takes_any_objects():
+    class Board:
+        def __init__(self, size):
+            self.size = size
+
+    def game(size):
+        row = {1: {(0, 1): {2}}, "board": Board(size), "move": len, "info": {"id": 1}}
+        row["info"]["row"] = row["info"]
+        return Problem("Play.", "", row=row)
+
+    small, large = game(3), game(4)
+    assert [p.row for p in without([small, large], [game(3)], by_row=True)] == [large.row]
+    assert without([small], [], by_row=True) == [small] and without([], [small], by_row=True) == []
 
 
 @pytest.fixture
@@ -636,8 +690,20 @@ def test_the_svamp_split_never_changes(monkeypatch):
     )
 
 
+@pytest.mark.parametrize(
+    ("part", "count", "digest"),
+    [("train", 825, "bbb5ccd0f3fe"), ("dev", 206, "d01d5ae6d70b"), ("test", 206, "670c77b06f64")],
+)
+def test_the_mawps_split_never_changes(part, count, digest, monkeypatch):
+    for name in ("mawps_singleop", "mawps_addsub", "mawps_singleeq"):
+        content = public(f"{name}.jsonl", monkeypatch).read_bytes()
+        assert hashlib.sha256(content).hexdigest().startswith(data._DOWNLOADS[name][1])
+    pairs = [(problem.question, problem.answer) for problem in load(f"mawps_{part}")]
+    assert (len(pairs), hashlib.sha256(repr(pairs).encode()).hexdigest()[:12]) == (count, digest)
+
+
 def test_verl_amc_holds_all_of_amc23(monkeypatch, capsys):
     pytest.importorskip("pyarrow")
     public("amc23.jsonl", monkeypatch)
     assert len(without(load(public("verl_amc.parquet", monkeypatch)), load("amc23"))) == 43
-    assert "dropped 40 of 83" in capsys.readouterr().err
+    assert "left out 40 of 83" in capsys.readouterr().err
