@@ -38,6 +38,8 @@ sqrt(2)/2 == \frac{\sqrt2}{2} == \frac{1}{\sqrt{2}} == 2^{-1/2} == \cos\frac{\pi
 (1+i)^2 == 2i == \sqrt{-4} == 2\mathrm{i}
 2^{2023}+2^{2023} == 2^{2024}
 (x+1)^2 == x^2+2x+1 == 1 + x(x+2) == f(x) = x^{2} + 2 x + 1
+\sqrt{2d^2} == d\sqrt2
+\log_{10} 100 == \frac{4}2 == \frac4{2} == \log_24
 mn == n m == m \cdot n
 \sqrt{ab} == \sqrt{a}\sqrt{b}
 \sin 2x == 2\sin x\cos x == 2 sin(x) cos(x)
@@ -296,6 +298,19 @@ def test_svamp_pays_for_answers_and_not_for_equations():
         latex = re.sub(r"(\d+)/(\d+)", r"\\frac{\1}{\2}", tight).replace("*", r"\times ")
         for answer in (equation, tight, latex, f"x = {latex}", tight.replace("/", ":")):
             assert not is_right(answer, gold), answer
+
+
+def test_no_answer_is_wrong():
+    assert is_right(final_answer("no box"), "3") is False
+    assert not equivalent(None, "None") and not equivalent(None, "")
+
+
+@pytest.mark.parametrize(
+    ("answer", "gold"),
+    [("3", 3), ("3", 3.0), ("0", 0), (r"\frac12", 0.5), ("0.3", 0.1 + 0.2), ("0.0000001", 1e-7), ("1e20", 1e20), ("9007199254740992", 2.0**53)],
+)
+def test_a_ground_truth_may_be_a_number(answer, gold):
+    assert is_right(answer, gold) and not is_right("4", gold)
 
 
 @pytest.mark.parametrize("text", ["", " ", "$$", r"\text{}", " " * 2000])
