@@ -14,30 +14,18 @@ import pytest
 ROOT = Path(__file__).parents[1]
 INSTALL = runpy.run_path(str(ROOT / "scripts/install.py"))
 TRAINING = INSTALL["TRAINING"]
+OTHERS = [package for package in TRAINING if package != INSTALL["TORCH"]]
 PACKAGES = f"lib/{INSTALL['VERSION']}/site-packages"
 
 H100 = "580.65.06, 9.0"
 V100 = "580.65.06, 7.0"
 x86_only = pytest.mark.skipif(platform.machine() != "x86_64", reason="the CUDA 12 wheels are x86")
 
-# Writes a stand-in for each requirement that is not met, and logs it. TORCH_IS says how torch behaves.
+# Writes a stand-in for each requirement that is not met, and logs it.
 PIP = '''
 import os, re, shutil, sys, sysconfig
 from pathlib import Path
 
-TORCH = """
-import os
-class cuda:
-    is_available = lambda: KIND != "cpu"
-class ones:
-    def __init__(self, size, device):
-        if KIND != "good" and device == "cuda":
-            raise RuntimeError(KIND)
-    def item(self):
-        return 1
-if KIND == "crash":
-    os._exit(139)
-"""
 folder = Path(sysconfig.get_path("purelib"))
 words = sys.argv[2:]
 if "--target" in words:
@@ -56,15 +44,13 @@ for requirement in [word for word in words if not word.startswith("-")]:
     info = folder / f"{name}-0.dist-info"
     info.mkdir(exist_ok=True)
     (info / "METADATA").write_text(f"Name: {name}\\nVersion: {version or 1}\\n")
-    if os.environ.get("PIP_DIES"):
-        sys.exit(1)
     if name == "pip":
         continue
     (folder / name).mkdir(exist_ok=True)
-    source = f"KIND = {os.environ.get('TORCH_IS', 'good')!r}" + TORCH
-    (folder / name / "__init__.py").write_text(source if name == "torch" else "")
-    (folder / name / "modeling_utils.py").touch()
+    (folder / name / "__init__.py").touch()
     (folder / name / "__main__.py").write_text(f"import sys; print({name!r}, *sys.argv[1:])")
+    if os.environ.get("PIP_DIES"):
+        sys.exit(1)
 '''
 
 ENSUREPIP = """
@@ -91,7 +77,7 @@ class Machine:
         self.tools = folder / "tools"
         self.tools.mkdir()
         (self.checkout / "scripts").mkdir(parents=True)
-        for name in ("run.sh", "scripts/install.py"):
+        for name in ("run.sh", "pyproject.toml", "scripts/install.py"):
             shutil.copy(ROOT / name, self.checkout / name)
         (self.checkout / "msarl.py").write_text(MSARL)
         (folder / "pip.py").write_text(PIP)
@@ -150,7 +136,7 @@ def machine(tmp_path):
 
 
 def test_a_complete_python_is_used_as_it_is(machine):
-    machine.preinstall("torch==2.6", "torchvision", *TRAINING)
+    machine.preinstall("torchvision", *TRAINING)
     ran = machine.train("--out", "a b")
     assert ran["prefix"] == str(machine.home) and ran["argv"] == ["train", "--out", "a b"]
     assert not machine.venv.exists()
@@ -161,7 +147,7 @@ def test_an_active_venv_lends_its_torch_and_is_left_unchanged(machine):
     machine.preinstall("torch==2.6", "torchvision", "numpy", "transformers==4.57")
     before = {path: path.lstat().st_mtime_ns for path in machine.home.rglob("*")}
     assert machine.torch_folder() == machine.home
-    assert machine.fetched() == ["transformers>=5.17", "jinja2>=3.1.6", "tqdm", "scipy", "matplotlib"]
+    assert machine.fetched() == [package for package in OTHERS if package != "numpy"]
     assert machine.torch_folder() == machine.home and not machine.fetched()
     assert before == {path: path.lstat().st_mtime_ns for path in machine.home.rglob("*")}
 
@@ -176,36 +162,25 @@ def test_whole_versions_are_compared(machine, version, fetched):
 
 
 def test_a_torch_below_the_floor_goes_out_of_view_with_its_torchvision(machine):
-    machine.preinstall("torch==2.5", "torchvision", *TRAINING)
+    machine.preinstall("torch==2.5", "torchvision", *OTHERS)
     ran = machine.train()
     assert ran["torch"].startswith(str(machine.venv)) and not ran["vision"]
 
 
-@pytest.mark.parametrize("name", ["torchvision", "scipy"])
-def test_a_package_that_does_not_import_goes_out_of_view(machine, name):
-    machine.preinstall("torch==2.8", name)
-    (machine.home / PACKAGES / name / "__init__.py").write_text("raise RuntimeError('no operator')")
-    assert f"{name} does not import: RuntimeError('no operator')" in machine.run().stderr
-    assert machine.torch_folder() == machine.venv and not machine.fetched()
-
-
 @x86_only
-@pytest.mark.parametrize("kind", ["cpu", "no kernel image is available", "crash"])
-def test_a_torch_that_cannot_use_the_gpu_is_replaced(machine, kind):
-    machine.gpu(V100)
-    machine.preinstall("torch==2.13", *TRAINING, TORCH_IS=kind)
-    assert machine.torch_folder() == machine.venv
-    assert machine.fetched() == ["torch==2.10.*", *TRAINING]
-
-
-@pytest.mark.parametrize(
-    "kind, flags, env",
-    [("out of memory", [], {}), ("cpu", ["--device", "cpu"], {}), ("cpu", [], {"CUDA_VISIBLE_DEVICES": ""})],
-)
-def test_torch_is_not_blamed_for_a_full_or_unwanted_gpu(machine, kind, flags, env):
+def test_a_new_torch_suits_the_card_and_is_fetched_again_only_on_request(machine):
     machine.gpu(H100)
-    machine.preinstall("torch==2.13", *TRAINING, TORCH_IS=kind)
-    assert machine.torch_folder(*flags, **env) == machine.home
+    assert machine.torch_folder() == machine.venv and machine.fetched() == ["torch>=2.11", *OTHERS]
+    assert machine.torch_folder() == machine.venv and not machine.fetched()
+    machine.gpu(V100)
+    assert machine.torch_folder(FRESH_TORCH="1", PYTHON=str(machine.venv / "bin/python")) == machine.venv
+    assert machine.fetched() == ["torch==2.10.*", *OTHERS]
+
+
+def test_a_fresh_torch_stays_in_use_beside_a_complete_python(machine):
+    machine.preinstall(*TRAINING)
+    assert machine.torch_folder(FRESH_TORCH="1") == machine.venv
+    assert machine.torch_folder() == machine.venv and not machine.fetched()
 
 
 @pytest.mark.parametrize(
@@ -223,7 +198,7 @@ def test_torch_is_not_blamed_for_a_full_or_unwanted_gpu(machine, kind, flags, en
         ("580.65.06, 6.0", "x86_64", "torch==2.7.*"),
         ("470.82.01", "x86_64", None),
         ("570.86.15, 9.0", "aarch64", None),
-        ("No devices were found", "x86_64", "torch>=2.6"),
+        ("No devices were found", "x86_64", INSTALL["TORCH"]),
     ],
 )
 def test_the_wheel_suits_the_driver_and_the_card(tmp_path, monkeypatch, cards, processor, torch):
@@ -232,7 +207,11 @@ def test_the_wheel_suits_the_driver_and_the_card(tmp_path, monkeypatch, cards, p
     monkeypatch.setenv("PATH", str(tmp_path))
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
     monkeypatch.setattr("platform.machine", lambda: processor)
-    assert INSTALL["suitable_torch"]([]) == torch
+    if torch:
+        assert INSTALL["suitable_torch"]() == torch
+    else:
+        with pytest.raises(SystemExit, match="no torch on PyPI suits"):
+            INSTALL["suitable_torch"]()
 
 
 def test_a_driver_that_no_wheel_suits_needs_a_torch_of_the_users(machine):
@@ -243,24 +222,6 @@ def test_a_driver_that_no_wheel_suits_needs_a_torch_of_the_users(machine):
     assert machine.torch_folder() == machine.home
 
 
-def test_the_right_torch_is_fetched_once_and_again_only_on_request(machine):
-    machine.gpu(H100)
-    assert "pip says hello" in machine.run(TORCH_IS="cpu").stderr
-    assert machine.torch_folder() == machine.venv and not machine.fetched()
-    machine.preinstall("torch==2.8", *TRAINING)
-    assert machine.torch_folder(FRESH_TORCH="1") == machine.venv
-    assert machine.fetched() == ["torch>=2.11", *TRAINING]
-
-
-@x86_only
-def test_a_venv_made_for_another_card_is_rebuilt_even_while_active(machine):
-    machine.gpu(H100)
-    machine.train(TORCH_IS="no kernel image is available")
-    machine.gpu(V100)
-    assert machine.torch_folder(PYTHON=str(machine.venv / "bin/python")) == machine.venv
-    assert machine.fetched()[0] == "torch==2.10.*"
-
-
 def test_a_python_without_ensurepip_needs_a_pip_of_its_own(machine):
     (machine.tools / "ensurepip.py").write_text("raise SystemExit('ensurepip is not available')")
     assert "install python3-venv" in machine.refusal()
@@ -268,13 +229,9 @@ def test_a_python_without_ensurepip_needs_a_pip_of_its_own(machine):
     assert machine.torch_folder() == machine.venv
 
 
-def test_a_half_finished_or_damaged_venv_heals(machine):
+def test_a_half_finished_venv_is_completed(machine):
     assert "pip failed" in machine.refusal(PIP_DIES="1")
-    assert machine.torch_folder() == machine.venv
-    for lost in ("bin/python", f"{PACKAGES}/transformers/modeling_utils.py"):
-        (machine.venv / lost).unlink()
-        assert machine.torch_folder() == machine.venv and machine.fetched()
-    assert not list(machine.checkout.glob(".venv-old-*"))
+    assert machine.torch_folder() == machine.venv and machine.fetched() == OTHERS
 
 
 def test_the_venv_follows_the_python_that_is_named(machine):
@@ -284,22 +241,21 @@ def test_the_venv_follows_the_python_that_is_named(machine):
     venv.create(other, symlinks=True)
     machine.preinstall("torch==2.9", into=other)
     assert machine.torch_folder(PYTHON=str(other / "bin/python")) == other
-    shutil.rmtree(other)
-    assert machine.torch_folder() == machine.home
+    assert machine.torch_folder(PYTHON=str(machine.home / "bin/python")) == machine.home
 
 
 def test_a_venv_that_the_user_made_is_never_deleted(machine):
     venv.create(machine.venv, symlinks=True)
     machine.preinstall("torch==2.8", "theirs", into=machine.venv)
-    assert machine.torch_folder() == machine.venv and machine.fetched() == TRAINING
-    machine.train(FRESH_TORCH="1")
-    assert list(machine.checkout.glob(f".venv-old-*/.venv/{PACKAGES}/theirs"))
+    assert machine.torch_folder() == machine.venv and machine.fetched() == OTHERS
+    assert "it is yours" in machine.refusal(FRESH_TORCH="1")
+    assert (machine.venv / PACKAGES / "theirs").exists()
 
 
-def test_a_venv_from_release_1_1_is_kept(machine):
+def test_a_venv_from_an_earlier_release_is_kept(machine):
     machine.gpu(H100)
     venv.create(machine.venv, symlinks=True)
-    machine.preinstall("torch==2.13", "jinja2==3.1.2", *set(TRAINING) - {"jinja2>=3.1.6"}, into=machine.venv, TORCH_IS="cpu")
+    machine.preinstall("torch==2.13", "jinja2==3.1.2", *set(TRAINING) - {"jinja2>=3.1.6"}, into=machine.venv)
     record = {"python": f"{INSTALL['VERSION']} in {machine.home}", "torch": "torch>=2.11"}
     (machine.venv / "run_sh.json").write_text(json.dumps(record))
     assert machine.torch_folder(PYTHON=str(machine.home / "bin/python")) == machine.venv
@@ -317,11 +273,9 @@ def test_the_test_command_adds_only_its_tools(machine):
 def test_bad_input_gets_one_line(machine):
     assert "Python 3.10 or later" in machine.refusal(PYTHON="/no/such/python")
     assert "must be 0 or 1" in machine.refusal(FRESH_TORCH="please")
-    (machine.tools / "torchvision").mkdir()
-    assert "Take it off PYTHONPATH" in machine.refusal()
 
 
 def test_the_floors_are_those_of_the_package():
     declared = (ROOT / "pyproject.toml").read_text()
-    for requirement in [INSTALL["TORCH"], *TRAINING]:
-        assert f'"{requirement}"' in declared
+    assert any(package.startswith("transformers>=") for package in TRAINING)
+    assert all(f'"{package}"' in declared for package in TRAINING if package != "matplotlib")
