@@ -1,6 +1,16 @@
 """Problems to train on: a question, and the ground truth that an answer is checked against.
 
 A misread ground truth punishes every right rollout, so a doubtful row is left out and counted.
+`load` takes a name such as "MATH-500", or a JSONL, JSON, CSV, TSV or Parquet file:
+
+>>> from tempfile import TemporaryDirectory
+>>> with TemporaryDirectory() as folder:
+...     path = Path(folder, "quiz.csv")
+...     _ = path.write_text("Monday's quiz\\nProblem;Answer\\nWhat is 6 * 6?;36.0\\n")
+...     load(path)
+[Problem(question='What is 6 * 6?', answer='36', level='', solution='')]
+
+Read as far as `without`. The rest is reference: file formats, row layouts and the named sets.
 """
 
 import ast
@@ -159,6 +169,9 @@ def _fold(name: str) -> str:
     return re.sub(r"[\s_-]", "", name.casefold())
 
 
+# ---- File formats: from bytes to rows ----
+
+
 class _Float(float):
     def __init__(self, written: str) -> None:
         self.written = written  # a float drops digits
@@ -246,10 +259,14 @@ def _unique(pairs: Iterable[tuple[str, Any]]) -> Row:
     return row
 
 
-_QUESTION = "problem question prompt query instruction input messages conversations".split()
+# ---- Layouts: from rows to problems. Columns are named as `_fold` spells them ----
+
+_QUESTION = "problem question squestion prompt query instruction input messages content".split()
+_QUESTION += ["conversations", "conversation"]
 _ANSWER = "finalanswer groundtruth gtanswer expectedanswer correctanswer answer answers".split()
-_ANSWER += ["rewardmodel", "rewardspec", "target", "gold", "gt"]
+_ANSWER += "finalans answernumber lsolutions rewardmodel rewardspec target gold gt".split()
 _ALIASES = ["goldenanswers", "correctanswers", "possibleanswers", "answeraliases", "aliases"]
+_ALIASES += ["goldanswers", "acceptedanswers", "acceptableanswers", "alternativeanswers"]
 _SOLUTION = ["solution", "solutions", "response", "output", "reply"]
 _BOOKKEEPING = {"", "unnamed:0", "indexlevel0", "id", "uuid", "uniqueid", "idx", "index", "split"}
 _EMPTY: tuple = (None, "", [])
@@ -483,6 +500,8 @@ def _plain(text: str) -> str:
     text = re.sub(r"(?<=\d)[\xa0\u202f](?=\d{3}\b)", "", text)
     return re.sub(r"^(-?\d+)\.0+$", r"\1", text)
 
+
+# ---- Named sets ----
 
 _HUB = "https://huggingface.co"
 _GITHUB = "https://raw.githubusercontent.com"

@@ -6,9 +6,11 @@ r"""Is this answer right? The reward of RL on maths, so the first thing a policy
     >>> equivalent("76-25", "51"), is_right("76-25", "51"), is_right("76-25 = 51", "51")
     (True, False, True)
 
-Read as far as `equivalent`. The rest respells LaTeX as tokens, computes their value, and compares.
-What cannot be read equals only its own spelling: a false accept teaches the policy a trick, while
-a false reject only wastes a rollout.
+Read as far as `_matches`. The rest is reference, in three steps: respell the LaTeX as tokens,
+compute their value with a small parser, and compare the values. Rationals are exact, other numbers
+carry 300 digits, and formulas are tried at fixed points, so no model text is executed. Size bounds
+stand in for time-outs. What cannot be read equals only its own spelling, because a false accept
+teaches the policy a trick while a false reject only wastes a rollout.
 """
 
 import contextlib
@@ -17,7 +19,9 @@ import operator
 import random
 import re
 import threading
+from collections.abc import Callable
 from fractions import Fraction
+from functools import lru_cache
 from typing import Any, NamedTuple
 from unicodedata import normalize
 
@@ -25,7 +29,7 @@ import mpmath
 
 # A box's opening. TeX also allows $\boxed 5$, with no braces.
 _BOX = re.compile(r"\\(?:boxed|fbox)\s*(?:\{|(?=-?\.?\d|-?\\[a-z]|-?\b[A-Za-z]\b))")
-_DECORATION = re.compile(  # between the boxes of a list, beside the joining word
+_DECORATION = re.compile(  # what may stand between the boxes of a list, beside the joining word
     r"\\(?:text[a-z]*|mbox|mathrm|q?quad|displaystyle)|\\[ ,;:!()\[\]]|[\s$~*{}]"  # markup
     r"|\\?\b[a-zA-Z]+(?:_\{?\w+\}?|\(\w+\))?\s*="  # a name: x = or x_1 = or f(2) =
 )
@@ -52,10 +56,12 @@ def final_answer(text: str) -> str | None:
         if contents is not None:
             items.append(contents)
             end = box_end
-    items = list(dict.fromkeys(items))  # one value twice is no hedge
-    if len(items) > 2 or (len(items) == 2 and not equivalent(items[0], items[1])):
-        return ", ".join(map(_without_thousands, items))
-    return items[-1] if items else None
+    items = list(dict.fromkeys(items))  # the same box twice is no hedge
+    if not items:
+        return None
+    if len(items) == 1 or (len(items) == 2 and equivalent(*items)):  # nor is 1/2 or 0.5
+        return items[-1]
+    return ", ".join(map(_without_thousands, items))
 
 
 def _contents(box: re.Match[str]) -> tuple[str | None, int]:
@@ -72,19 +78,27 @@ def _contents(box: re.Match[str]) -> tuple[str | None, int]:
     return None, len(box.string)
 
 
+def equivalent(answer: str | None, gold: str | float) -> bool:
+    """Whether two answers have the same value. No string raises, and an empty answer is wrong."""
+    return _matches(answer, gold, worked_out=False)
+
+
 def is_right(answer: str | None, gold: str | float) -> bool:
-    """Equivalent, and worked out: paying 76-25 for 51 would be a free calculator."""
-    return equivalent(answer, gold, worked_out=True)
+    """Whether an answer is equivalent, and has worked out each plain number in the gold.
+
+    A reward that took 76-25 for 51 would be a calculator that costs no call.
+    """
+    return _matches(answer, gold, worked_out=True)
 
 
-def equivalent(answer: str | None, gold: str | float, *, worked_out: bool = False) -> bool:
-    """Whether two answers have the same value. An empty answer is wrong."""
+def _matches(answer: str | None, gold: str | float, worked_out: bool) -> bool:
     if isinstance(gold, float) and not gold.is_integer():
         gold = f"{gold:.15g}"  # 0.1 + 0.2 is 0.3
-    answer = "" if answer is None else str(answer)
-    gold = str(gold)
+    answer, gold = "" if answer is None else str(answer), str(gold)
     if max(len(answer), len(gold)) > 1000:
         return answer.strip() == gold.strip() != ""
+    if all(re.fullmatch(r" *[-+]?[0-9]+ *", text) for text in (answer, gold)):
+        return int(answer) == int(gold)
     ours, our_units, our_choice = _tokenize(answer)
     theirs, their_units, their_choice = _tokenize(gold)
     if not ours or not theirs:
@@ -99,30 +113,30 @@ def equivalent(answer: str | None, gold: str | float, *, worked_out: bool = Fals
         ours, theirs = ["(", *ours, ")"], ["(", *theirs, ")"]
     if ours == theirs or answer.replace(", ", ",") == gold.replace(", ", ","):  # 45,135 or 45, 135
         return True
-    readings = [(ours, theirs)]
-    # Against a bare number, 25% may mean 25, and 30° 30. But sin 30° is not sin 30.
-    bare = [token for token in ours if token not in ("%", "°")]
-    their_bare = [token for token in theirs if token not in ("%", "°")]
-    marked, other_units = (ours, their_units) if bare != ours else (theirs, our_units)
-    may_drop = (bare == ours) != (their_bare == theirs) and _FUNCTIONS.keys().isdisjoint(marked)
-    if may_drop and (not other_units or our_units == their_units):
-        readings.append((bare, their_bare))
+    # Against a bare number, 25% may mean 0.25 or 25 (and 30° π/6 or 30). Against 0.25% it may not.
+    we_mark, they_mark = ("%" in tokens or "°" in tokens for tokens in (ours, theirs))
+    unmarked_units = their_units if we_mark else our_units
+    is_bare = we_mark != they_mark and (not unmarked_units or our_units == their_units)
+    scales = [True, False] if is_bare else [True]
     with _LOCK:
-        return any(_agree(*reading, worked_out) for reading in readings)
+        return any(_agree(ours, theirs, scale, worked_out) for scale in scales)
 
 
 # ---- Step 1: one spelling for each symbol ----
 
 _SYMBOLS = {"−": "-", "–": "-", "×": "*", "·": "*", "÷": "/", "，": ",", "²": "^2 ", "³": "^3 "}
 _SYMBOLS |= {"π": r"\pi ", "∞": r"\infty ", "√": r"\sqrt "}
-_SYMBOLS |= {r"\times": "*", r"\cdot": "*", r"\div": "/", r"\pm": "±", r"\%": "%", "&": ","}
+_SYMBOLS |= {r"\times": "*", r"\cdot": "*", r"\div": "/", r"\pm": "±", r"\%": "%"}
 _SYMBOLS |= {r"\cup": "∪", r"\in": "∈", r"\emptyset": "∅", r"\varnothing": "∅"}
-_SYMBOLS |= {r"\mid": "|", r"\vert": "|", r"\lvert": "|", r"\rvert": "|", r"\degree": "°"}
+_SYMBOLS |= {r"\mid": "|", r"\vert": "|", r"\lvert": "|", r"\rvert": "|"}
 _SYMBOLS |= {r"\langle": "(", r"\rangle": ")", r"\lt": "<", r"\gt": ">", r"\approx": "≈"}
 _SYMBOLS |= {r"\ne": "≠", r"\neq": "≠", r"\le": "≤", r"\leq": "≤", r"\leqslant": "≤"}
 _SYMBOLS |= {r"\ge": "≥", r"\geq": "≥", r"\geqslant": "≥", "<=": "≤", ">=": "≥", "**": "^"}
+_SYMBOLS |= {r"\dfrac": r"\frac", r"\tfrac": r"\frac", r"\cfrac": r"\frac"}
+_SYMBOLS |= {r"\dbinom": r"\binom", r"\tbinom": r"\binom", r"\degree": "°"}
 
-_GROUPED = r"(?<![\d._^])\d{1,3}((,\\! ?|\{,\}|\\,|\\? )\d{3})+(?![\d/])"  # 1{,}000 or 1 000
+# Thousands that cannot be a list: 1,\!000 and 1{,}000 and 1\,000 and 1 000.
+_GROUPED = r"(?<![\d._^])\d{1,3}((,\\! ?|\{,\}|\\,|\\? )\d{3})+(?![\d/])"
 _YEAR, _DAY = r"\d{4}", r"(?:[0-2]?\d|3[01])"  # a month looks like a day
 _DATE = (
     r"(?<![\w.^*/+-])"  # standing alone,
@@ -132,27 +146,25 @@ _DATE = (
     r"(?![\w^*/+-]|\.\d)"
 )
 _RESPELL: list[tuple[str, Any]] = [  # applied in order
-    (r"\\\\(\[\w+\])?", "), ("),  # a matrix's row break
-    (r"\\[cdt](frac|binom)", r"\\\1"),
+    # A matrix's row break, before its backslashes pass for something else.
+    (r"\\\\(\[\w+\])?", " ¶ "),
     (_GROUPED, lambda match: re.sub(r"\D", "", match[0])),
-    # Sizes, spaces, delimiters and currency signs say nothing.
+    # Sizes, spaces, maths delimiters and currency signs say nothing about the value.
     (r"\\(left|right|[bB]igg?[lr]?|displaystyle|q?quad|boxed)(?![a-zA-Z])", " "),
     (r"\\[ ,;:!()\[\]]|\\?\$|[~£€]", " "),
     (r"\\(?:mathbf|boldsymbol|operatorname) ?\{([^{}]*)\}", r" \1 "),  # fonts
     (r"\\(?:text[a-z]*|mbox|mathrm) ?\{([^{}]*)\}", r" ~\1 "),  # ~ marks where prose begins
-    # A matrix is a tuple of rows.
-    (r"\\begin\{[pb]matrix\}|[(\[] *\\begin\{array\}\{\w+\}", "(("),
-    (r"(\), \( *)?\\end(\{[pb]matrix\}|\{array\} *[)\]])", "))"),
-    (r"\s+", " "),
-    (r"(\\frac|\\binom|log ?_) ?(\d)", r"\1{\2}"),  # \frac12 is \frac{1}{2}
-    (r"(\\(?:frac|binom) ?\{[^{}]*\}) ?(\d)", r"\1{\2}"),
+    # A matrix is \begin ... \end, and so is an array in brackets.
+    (r"\\(begin|end)\{[pb]matrix\}", r" \\\1 "),
+    (r"[(\[] *\\begin\{array\}\{\w+\}(.*?)\\end\{array\} *[)\]]", r" \\begin \1 \\end "),
+    (r"\s+|¶ *(?=\\end)", " "),  # single spaces, and no break after the last row
     (r"\^ ?(\\circ|\{ ?\\circ ?\})|[ ~]*\bdegrees?\b", "°"),
     (r"°(?= [a-zA-Z]{3})", "° ~"),  # degrees Celsius
     (r"°[ ~]*C\b", "° ~celsius"),
     (r"°[ ~]*F\b", "° ~fahrenheit"),
     (r"[ ~]*\bper ?cent\b", "%"),
     (r"\\not ?=", "≠"),
-    # A date becomes three fields, with no arithmetic between them.
+    # A date becomes three fields, which are compared one by one with no arithmetic between them.
     (_DATE, lambda match: ":".join([*re.findall(r"\d+", match[0]), "0"][:3])),
     (r"[¼-¾⅐-⅞]", lambda match: r"\frac{" + normalize("NFKC", match[0]).replace("⁄", "}{") + "}"),
     (r"\\?\b(sin|cos|tan|csc|sec|cot) ?\^ ?(\{ ?- ?1 ?\}|\(-1\)|-1)", r"\\arc\1 "),  # tan^{-1}
@@ -162,10 +174,10 @@ _RESPELL: list[tuple[str, Any]] = [  # applied in order
     (r"^(.*[\d}]) ?~ ?(\([A-H]\))$", r"\2 \1"),  # a choice's letter goes before its value
     (r"^ ?≈", ""),
     (r"≈(?! ?-?[\d.]+(?![\d.]| ?[-+*/^\\({]))", "="),  # only a lone decimal is taken as rounded
+    (r"[ ~,]*for all [a-z]( ?∈ ?\\mathbb ?\{[A-Z]\})?$", ""),  # f(x) = x for all x ∈ R
     (r"\\mathbb ?\{R\}$", r"(-\\infty, \\infty)"),
-    (r"- ?\\infty", r"\\minusinfty"),  # a word, so no arithmetic is done on it
+    (r"- ?\\infty", r"\\minusinfty"),  # the infinities are words: no arithmetic is done on them
     (r"\\\{ ?[a-z] ?[|:](.*?)\\\}", r"\1"),  # the set {x | x > 0} is its condition
-    (r"\\\} ?∪ ?\\\{", ", "),  # {1} ∪ {2} is {1, 2}
     (r"(?<=[a-z]{4}) ?:", "="),  # Maximum: 3
     (r"([_^]) ?\{ ?(\w) ?\}", r"\1\2 "),  # a_{1} is a_1
     (r"(?<=\d)[eE](\d+|[-+]\d\d+)\b", r"*10^{\1}"),  # 2e3 and 2e-03
@@ -186,7 +198,7 @@ _UNIT = re.compile(
 )
 # Any noun can be a unit, so we list the kinds of word that cannot. Each changes the value.
 _NOT_A_UNIT = re.compile(
-    r"""(?xi)\b(
+    r"""\b(
     (?-i:[bceiknxyz]) | ^(?-i:a) | (?-i:a)\W*$ | pi | infinity  # variables and constants
     | (zero|one|two|three|four|five|six|seven|eight|nine|ten|eleven|twelve|dozen|hundred|thousand
        |\w+illion|\w+teen|(twen|thir|for|fif|six|seven|eigh|nine)t(y|ie))(th)?s?  # numbers
@@ -199,20 +211,23 @@ _NOT_A_UNIT = re.compile(
     | (more|less|fewer)\W*$ | up(wards?)? | onwards?
     | not? | never | nor | but  # second thoughts
     | if | is | unless | except | maybe | perhaps | possibly | wrong | incorrect
-    )\b"""
+    )\b""",
+    re.VERBOSE | re.IGNORECASE,
 )
 _SAME_UNIT = {"centimeter": "cm", "meter": "m", "kilometer": "km", "kilogram": "kg", "gram": "g"}
 _SAME_UNIT |= {"feet": "ft", "foot": "ft", "inche": "in", "inch": "in", "minute": "min"}
 _SAME_UNIT |= {"square": "2", "sq": "2", "cubic": "3", "usd": "dollar"}
 _SAME_UNIT |= {"squared": "2", "cubed": "3", "hr": "hour", "h": "hour", "sec": "second"}
+# A repeating decimal, a decimal or a whole number.
 _NUMBER = re.compile(r"[0-9]*\.[0-9]*\\overline\{[0-9]+\}|[0-9]*\.[0-9]+|[0-9]+")
+# A number, a run of letters, a command or any other character.
 _TOKEN = re.compile(_NUMBER.pattern + r"|\\?[a-zA-Z]+|\\\S|\S")
 # Text whose only commas group one number's thousands: 1,000 but neither (1,000) nor 1,000,5.
 _THOUSANDS = re.compile(r"[^,(\[]*(?<![\d.,])[1-9]\d{0,2}(,\d{3})+(?!\d)[^,]*")
 
 
 def _tokenize(text: str) -> tuple[list[str], list[set[str]], str]:
-    """An answer's tokens, units and choice letter."""
+    """An answer's tokens, its units and its choice letter."""
     currency = [{"dollar"}] if r"\$" in text else []
     text = " ".join(text.split())
     # Take a whole command at a time, so that \in is not found in \infty.
@@ -238,14 +253,18 @@ def _without_thousands(text: str) -> str:
 
 
 def _split_units(text: str) -> tuple[list[set[str]], str]:
-    """Each item's unit (once, if all are alike), and the text without them."""
+    """The words of each item's unit (once, if all are alike), and the text without them."""
     units = []
-    for match in reversed(list(_UNIT.finditer(text))):
-        if not _NOT_A_UNIT.search(match["words"]):
-            singulars = re.findall(r"([a-z]+?|\d+)s?\b", match[0].lower())
-            words = {_SAME_UNIT.get(word, word) for word in singulars}
-            units.append(words - {"a", "an", "per", "each"})
-            text = text[: match.start()] + " " + text[match.end() :]
+
+    def remove(match: re.Match[str]) -> str:
+        if _NOT_A_UNIT.search(match["words"]):
+            return match[0]
+        singulars = re.findall(r"([a-z]+?|\d+)s?\b", match[0].lower())
+        words = {_SAME_UNIT.get(word, word) for word in singulars}
+        units.append(words - {"a", "an", "per", "each"})  # miles a day are miles/day
+        return " "
+
+    text = _UNIT.sub(remove, text)
     are_alike = all(unit == units[0] for unit in units)
     return units[:1] if are_alike else units, text
 
@@ -267,7 +286,7 @@ def _item_tokens(item: str) -> list[str]:
     return tokens
 
 
-# ---- Step 2: tokens to a Fraction, an mpmath number, a word or a group ----
+# ---- Step 2: tokens to a value: a Fraction, an mpmath number, a word or a group of values ----
 
 _MAX_BITS = 40_000  # of one number
 _MAX_WORK = 3_000_000  # in bits, over all of an answer's numbers
@@ -282,13 +301,13 @@ _UNREADABLE = (ArithmeticError, ValueError, TypeError, LookupError, AttributeErr
 
 
 class _Group(NamedTuple):
-    kind: str  # a pair of brackets such as "(]", or "set", "named", "=", "<", "≤"
+    kind: str  # a pair of brackets such as "(]", or "set", "matrix", "named", "=", "<", "≤"
     items: list[Any]
     name: str = ""
 
 
 def _inexact(value: Any) -> Any:
-    """To 300 digits, refusing what rounding could make equal."""
+    """The one door from exact to 300-digit numbers. It refuses what rounding could make equal."""
     if isinstance(value, Fraction):
         if value.denominator > 10**200:
             raise OverflowError("so long a decimal could pass for an irrational number")
@@ -319,15 +338,17 @@ def _bits(value: Any) -> int:
 
 
 def _power(base: Any, exponent: Any) -> Any:
-    denominator = exponent.denominator if isinstance(exponent, Fraction) else 0
-    is_exact = denominator == 1 and isinstance(base, Fraction)
-    growth = _bits(base) - 2 if is_exact else 1
-    if growth * abs(exponent) > _MAX_BITS:
-        raise OverflowError("power too large")
-    if is_exact:
+    exact = isinstance(exponent, Fraction)
+    if exact and exponent.denominator == 1 and isinstance(base, Fraction):
+        result_bits = (_bits(base) - 2) * abs(exponent)  # known before the work is done
+        if base not in (0, 1, -1) and result_bits > _MAX_BITS:
+            raise OverflowError("power too large")
         return base**exponent
     base = _inexact(base)
-    if denominator % 2 and not base.imag and base.real < 0:  # the cube root of -8 is -2
+    if abs(exponent) > _MAX_BITS:
+        raise OverflowError("power too large")
+    is_odd_root = exact and exponent.denominator % 2
+    if is_odd_root and not base.imag and base.real < 0:  # the cube root of -8 is -2
         return (-1) ** (exponent.numerator % 2) * (-base) ** _inexact(exponent)
     return base ** _inexact(exponent)
 
@@ -346,12 +367,22 @@ def _factorial(value: Any) -> Fraction:
     return Fraction(math.factorial(int(whole)))
 
 
+@lru_cache(maxsize=4096)
+def _variable(name: str, point: int, has_bars: bool) -> Fraction:
+    """A fixed value for a name. Counting letters are whole, so that ⌊(n+1)/2⌋ = ⌈n/2⌉."""
+    size = random.Random(name).sample(_SIZES, len(_SIZES))[point]
+    rng = random.Random(f"{name} {point}")
+    sign = rng.choice([1, -1]) if point % 2 else 1  # negative values tell |x| from x
+    if name in ("d", "j", "k", "m", "n", "N"):
+        return Fraction(sign * size if has_bars else size)
+    return sign * size * Fraction(rng.randrange(1, 2**20, 2), 2**20)
+
+
 _TRIGONOMETRY = ["sin", "cos", "tan", "csc", "sec", "cot"]
 _FUNCTIONS = {rf"\{name}": getattr(_MP, name) for name in [*_TRIGONOMETRY, "exp", "ln", "log"]}
 _FUNCTIONS |= {rf"\arc{name}": getattr(_MP, "a" + name) for name in _TRIGONOMETRY}
 _CONSTANTS = {r"\pi": +_MP.pi, "e": +_MP.e, "i": _MP.j}
 _CONSTANTS |= {r"\infty": "∞", r"\minusinfty": "-∞", "∅": _Group("set", [])}
-_MARKS = {"%": Fraction(1, 100), "°": _MP.pi / 180, "": Fraction(1)}
 _FENCES = {  # an opener's closer, and what the pair does
     "{": ("}", lambda x: x),
     "|": ("|", abs),
@@ -369,25 +400,27 @@ _NAME = re.compile(
     rf"|\( {_LETTER}(?: , {_LETTER})+ \))"  # or else (x, y),
     r"(?= [=∈≈] )"  # about to be given a value
 )
-_PLAIN_FRACTION = re.compile(r"\\frac \{ \d+ \} \{ \d+ \}")
+_PLAIN_FRACTION = re.compile(r"\\frac (\d\d |(\d |\{ \d+ \} ){2})")  # \frac12 or \frac{1}{2}
 # A number, a letter, an opening bracket, or a command that closes nothing.
-_FACTOR_START = re.compile(r"[\w.({].*|\\(?!rfloor|rceil)[a-zA-Z]+")
+_FACTOR_START = re.compile(r"[\w.({].*|\\(?!rfloor|rceil|end)[a-zA-Z]+")
 
 
 class _Parser:
-    """Recursive descent, loosest precedence first, computing as it reads."""
+    """Recursive descent that computes as it reads: a method for each precedence, loosest first."""
 
-    def __init__(self, tokens: list[str], has_bars: bool, in_radians: bool) -> None:
+    def __init__(self, tokens: list[str], scale: bool, has_bars: bool, in_radians: bool) -> None:
         self.source = tokens
         self.work = 0
-        self.has_bars = has_bars  # whether either answer has an |x|
+        self.scale = scale  # whether % and ° multiply, or are mere marks
+        self.has_bars = has_bars  # whether either answer takes an absolute value
         self.in_radians = in_radians  # whether π/6 counts as a plain number
 
     def value_at(self, point: int) -> Any:
-        """The value at a point, or None if unreadable or undefined there."""
-        self.tokens = [*self.source, ""]
+        """The answer's value at a point, or None if it is unreadable or undefined there."""
+        self.tokens = list(self.source)
         self.point = point
-        self.seen: list[Fraction] = []  # the variables' values so far
+        self.seen: list[Fraction] = []  # the values of the variables met so far
+        self.in_function = 0
         self.plain: dict[int, tuple[Any, float]] = {}  # by id, so arithmetic inherits nothing
         try:
             return self.listing("")
@@ -395,33 +428,42 @@ class _Parser:
             return None
 
     def peek(self) -> str:
-        return self.tokens[0]
+        return self.tokens[0] if self.tokens else ""
 
     def take(self, *options: str) -> str:
-        return self.tokens.pop(0) if self.peek() in options else ""
+        """Consume and return the next token if it is one of the options."""
+        return self.tokens.pop(0) if self.tokens and self.tokens[0] in options else ""
 
     def take_pattern(self, pattern: re.Pattern[str]) -> str:
         match = pattern.match(" ".join(self.tokens[:30]))
-        found = match[0] if match else ""
-        del self.tokens[: len(found.split())]
-        return found
+        if not match:
+            return ""
+        del self.tokens[: len(match[0].split())]
+        return match[0]
 
     def until(self, closer: str, value: Any) -> Any:
-        """Pass a value on if its closing token comes next."""
-        if self.tokens.pop(0) != closer:
+        """Pass a value on, provided that its closing token comes next."""
+        if self.peek() != closer:
             raise ValueError(f"expected {closer!r}")
+        self.take(closer)
         return value
 
     def spend(self, value: Any) -> Any:
-        """Count each result, which bounds the work without a clock."""
+        """Every result passes through here, so the total work is bounded without a clock."""
         bits = _bits(value)
         self.work += 300 + bits + bits**2 // 10_000  # reducing a fraction takes quadratic time
         if self.work > _MAX_WORK or bits > _MAX_BITS:
             raise OverflowError("too much work")
         return value if isinstance(value, Fraction | str | _Group) else _inexact(value)
 
+    def separated(self, read: Callable[[], Any], separator: str) -> list[Any]:
+        items = [read()]
+        while self.take(separator):
+            items.append(read())
+        return items
+
     def listing(self, closer: str) -> Any:
-        """A list, set or union. An item with a ± is read once for each sign."""
+        """Lists, sets and unions have no order. An item with a ± is read once for each sign."""
         items: list[Any] = []
         while not items or self.take(",", "∪"):
             self.signs = ["+"]  # what the next ± stands for
@@ -432,6 +474,9 @@ class _Parser:
                 self.tokens = before
                 items.append(self.relation())
         self.signs = ["+"]
+        if "∪" in self.source:  # {1} ∪ {2, 3} is {1, 2, 3}
+            sets = [item.items if _kind(item) == "set" else [item] for item in items]
+            items = sum(sets, [])
         return self.until(closer, items[0] if len(items) == 1 else _Group("set", items))
 
     def relation(self) -> Any:
@@ -439,16 +484,16 @@ class _Parser:
             self.take("=", "∈", "≈")
             return _Group("named", [self.variable(name), self.relation()], name)
         sides, signs = [self.side()], []
-        while sign := self.take("=", "≠", "<", "≤", ">", "≥"):
+        if self.take("≠"):
+            difference = _arithmetic("-", sides[0], self.side())
+            return _Group("≠", [abs(difference)])
+        while sign := self.take("=", "<", "≤", ">", "≥"):
             signs.append(sign)
             sides.append(self.side())
-        if signs == ["≠"]:
-            return _Group("≠", [abs(_arithmetic("-", *sides))])
         if set(signs) <= {"="}:  # 1/2 = 0.5 is one value, and x + y = 1 an equation
             if not all(_close(side, sides[-1]) for side in sides[:-1]):
                 return _Group("=", sides)
-            written = [self.plain.get(id(side), (side, math.inf)) for side in sides]
-            return min(reversed(written), key=lambda pair: pair[1])[0]  # the best-written
+            return min(reversed(sides), key=self.left_to_cancel)  # the best-written side
         return self.inequality(sides, signs)
 
     def inequality(self, sides: list[Any], signs: list[str]) -> _Group:
@@ -471,7 +516,7 @@ class _Parser:
         return _Group("named" if id(middle) in variables else "<", [middle, interval])
 
     def side(self) -> Any:
-        """Of 1/3 ≈ 0.33 the exact form counts, if the two agree."""
+        """One side of a relation. Of 1/3 ≈ 0.33 the exact form counts, if the two agree."""
         before = list(self.tokens)
         value = self.ratio()
         spelling = " ".join(before[: len(before) - len(self.tokens)])
@@ -483,19 +528,21 @@ class _Parser:
             sign = self.take("-")
             places = len(self.peek().partition(".")[2])
             rounded = -self.number(False) if sign else self.number(False)
-            unit = _MARKS[self.take("%", "°")]
-            error = _arithmetic("-", _arithmetic("/", value, unit), rounded)
+            error = _arithmetic("-", _arithmetic("/", value, self.mark()), rounded)
             if abs(error) * 10**places >= 1:
                 raise ValueError("a wrong approximation is a second answer")
         return value
 
-    def plain_numbers(self, value: Any) -> list[tuple[Any, float]]:
-        """The parts of a value that were written as plain numbers."""
-        found = [self.plain[id(value)]] if id(value) in self.plain else []
-        if isinstance(value, _Group) and value.kind != "=":  # x + 25 = 76 states no number
-            for item in value.items:
-                found += self.plain_numbers(item)
-        return found
+    def left_to_cancel(self, value: Any) -> float:
+        """1 if this very value was written as 3/4, 2 if as 6/8, and infinity if as 1 - 1/4."""
+        return self.plain.get(id(value), (value, math.inf))[1]
+
+    def mark(self) -> Any:
+        """What a % or ° that comes next multiplies by. sin 30° is never sin 30."""
+        mark = self.take("%", "°")
+        if not mark or not (self.scale or self.in_function):
+            return Fraction(1)
+        return Fraction(1, 100) if mark == "%" else _MP.pi / 180
 
     def ratio(self) -> Any:
         parts = [self.sum()]
@@ -531,21 +578,22 @@ class _Parser:
             if sign == "±":
                 sign = self.signs.pop()  # a second ± raises: are the two linked or not?
             return self.factor() if sign == "+" else -self.factor()
-        value = self.atom(may_be_mixed=True)
+        value = self.atom()
         while (mark := self.peek()) in ("^", "!", "%", "°"):
             if self.take("^"):
-                exponent = -self.atom() if self.take("-") else self.atom()
+                exponent = -self.atom(False) if self.take("-") else self.atom(False)
                 value = _power(value, exponent)
             elif self.take("!"):
                 value = _factorial(value)
             else:
-                value = _arithmetic("*", value, _MARKS[self.take(mark)])
+                value = _arithmetic("*", value, self.mark())
             if self.peek() == mark:
                 raise ValueError("5!! is not (5!)!, and 2^3^2 is ambiguous")
             self.spend(value)
         return value
 
-    def atom(self, may_be_mixed: bool = False) -> Any:
+    def atom(self, may_be_mixed: bool = True) -> Any:
+        """A number, a variable, a command with its arguments, or anything in brackets."""
         self.spend(Fraction(0))  # reading has a price too
         if _NUMBER.fullmatch(self.peek()):
             return self.number(may_be_mixed)
@@ -563,24 +611,30 @@ class _Parser:
             inside = self.until(closer, self.relation())
             return self.spend(apply(inside))
         if token in ("(", "["):
-            items = [self.relation()]
-            while self.take(","):
-                items.append(self.relation())
+            items = self.separated(self.relation, ",")
             kind = token + (self.take("]") or self.until(")", ")"))
             return items[0] if len(items) == 1 and kind in ("()", "[]") else _Group(kind, items)
         if token == r"\{":
             return self.listing(r"\}")
         if token == r"\frac":
-            return self.spend(_arithmetic("/", self.atom(), self.atom()))
+            return self.spend(_arithmetic("/", self.argument(), self.argument()))
         if token == r"\binom":
-            n, k = self.atom(), self.atom()
+            n, k = self.argument(), self.argument()
             return self.spend(self.spend(_factorial(n)) / (_factorial(k) * _factorial(n - k)))
         if token == r"\sqrt":
             index = self.until("]", self.sum()) if self.take("[") else Fraction(2)
-            return self.spend(_power(self.in_domain(self.atom()), 1 / index))
+            return self.spend(_power(self.in_domain(self.atom(False)), 1 / index))
+        if token == r"\begin":
+            return self.matrix()
         if token.isalpha():
             return token
         raise ValueError(f"cannot read {token!r}")
+
+    def matrix(self) -> _Group:
+        rows = self.until(r"\end", self.separated(lambda: self.separated(self.sum, "&"), "¶"))
+        if all(len(row) == 1 for row in rows):  # a column vector is a tuple
+            return _Group("()", [row[0] for row in rows])
+        return _Group("matrix", [_Group("row", row) for row in rows])
 
     def number(self, may_be_mixed: bool) -> Fraction:
         digits, _, cycle = self.tokens.pop(0).rstrip("}").partition(r"\overline{")
@@ -590,23 +644,20 @@ class _Parser:
             value += Fraction(int(cycle), (10 ** len(cycle) - 1) * 10**places)
         if may_be_mixed and _NUMBER.fullmatch(self.peek()):
             raise ValueError("two numbers in a row are a hedge, not a product")
-        ahead = " ".join(self.tokens[:7])
+        ahead = " ".join(self.tokens[:7]) + " "
         if may_be_mixed and digits.isdigit() and _PLAIN_FRACTION.match(ahead):
             part = self.atom()
             return value + part if part < 1 else value * part  # 1½ is a sum
         return value
 
+    def argument(self) -> Any:
+        if self.peek().isdigit() and len(self.peek()) > 1:  # \frac12 takes one digit at a time
+            self.tokens[:1] = [self.peek()[0], self.peek()[1:]]
+        return self.atom(False)
+
     def variable(self, name: str) -> Fraction:
-        """A fixed value for a name. Counting letters are whole, so that ⌊(n+1)/2⌋ = ⌈n/2⌉."""
-        value = Fraction(random.Random(name).sample(_SIZES, len(_SIZES))[self.point])
-        rng = random.Random(f"{name} {self.point}")
-        is_whole = name in ("d", "j", "k", "m", "n", "N")
-        if self.point % 2 and (self.has_bars or not is_whole):
-            value *= rng.choice([1, -1])  # negative values tell |x| from x
-        if not is_whole:
-            value *= Fraction(rng.randrange(1, 2**20, 2), 2**20)
-        self.seen.append(value)
-        return value
+        self.seen.append(_variable(name, self.point, self.has_bars))
+        return self.seen[-1]
 
     def in_domain(self, value: Any) -> Any:
         if self.seen and value < 0:  # skip this point, or √(ab) would differ from √a √b
@@ -614,18 +665,21 @@ class _Parser:
         return value
 
     def function(self, name: str) -> Any:
-        base = +_MP.e
-        if name == r"\log":  # with no base, only what holds in every base is accepted
-            base = self.atom() if self.take("_") else abs(self.variable("base"))
-        exponent = self.atom() if self.take("^") else Fraction(1)
+        base = self.argument() if name == r"\log" and self.take("_") else None
+        exponent = self.argument() if self.take("^") else Fraction(1)
+        self.in_function += 1
         # With no bracket the argument runs to the next function or operator: sin 2x cos x.
         value = self.atom() if self.peek() in "({" else self.product(*_FUNCTIONS, "*", "/")
+        self.in_function -= 1
         value = self.spend(self.spend(_inexact(value)))  # twice: a function is the dearest step
         is_logarithm = name in (r"\ln", r"\log")
         if exponent < 0 or (abs(value) > 1e6 and not is_logarithm):  # is ln^-1 an inverse?
             raise ValueError("ambiguous or too large")
         result = _FUNCTIONS[name](self.in_domain(value) if is_logarithm else value)
-        result /= _MP.ln(_inexact(base))
+        if name == r"\log":
+            if base is None:  # it may be e or 10, so only what holds in every base is accepted
+                base = abs(self.variable("base"))
+            result /= _MP.ln(_inexact(base))
         if abs(result) < _NOISE and name != r"\exp":  # sin π is 0
             result = Fraction(0)
         return _power(result, exponent)
@@ -635,13 +689,14 @@ class _Parser:
 
 
 def _kind(value: Any) -> str:
-    default = "word" if isinstance(value, str) else "number"
-    return getattr(value, "kind", default)
+    if isinstance(value, _Group):
+        return value.kind
+    return "word" if isinstance(value, str) else "number"
 
 
 def _same(a: Any, b: Any) -> bool:
-    order = {"named": 0, "set": 1, "time": 2}  # sorting halves the cases
-    a, b = sorted([a, b], key=lambda value: order.get(_kind(value), 3))
+    # A named value comes first, or else a set, which halves the cases.
+    a, b = sorted([a, b], key=lambda value: (_kind(value) != "named", _kind(value) != "set"))
     kinds = _kind(a), _kind(b)
     if set(kinds) <= {"named", "="} and set(map(_kind, a.items + b.items)) == {"number"}:
         left = _arithmetic("-", *a.items)  # terms may cross the equals sign
@@ -652,12 +707,15 @@ def _same(a: Any, b: Any) -> bool:
     if kinds == ("set", "()") and set(map(_kind, a.items)) == {"named"}:
         names = [item.name for item in a.items]  # x = 1, y = 2 is (1, 2)
         return names == sorted(set(names)) and _same(_Group("()", a.items), b)
-    if kinds == ("time", "number"):  # against a number, 3:16 is a ratio
-        return _close(_arithmetic("/", *a.items), b)
+    if set(kinds) == {"time", "number"}:  # against a number, 3:16 is a ratio
+        time, number = (a, b) if kinds[0] == "time" else (b, a)
+        return _close(_arithmetic("/", *time.items), number)
     if kinds == ("number", "number"):
         return _close(a, b)
-    if kinds[0] != kinds[1] or not isinstance(a, _Group) or len(a.items) != len(b.items):
+    if kinds[0] != kinds[1] or not isinstance(a, _Group):
         return a == b
+    if len(a.items) != len(b.items):
+        return False
     if a.kind != "set":
         return all(map(_same, a.items, b.items))
     unmatched = list(b.items)
@@ -669,46 +727,60 @@ def _same(a: Any, b: Any) -> bool:
     return True
 
 
+_PART = r"(\d|\{ (?:- )?\d+ \})"  # of a fraction: one digit, or a whole number in braces
 _NUMERAL = re.compile(  # the ordinary ways to write one number, as tokens joined by spaces
     r"(?:[-+±] )?(?:"
     rf"(?:{_NUMBER.pattern})"  # 16 or 0.75,
     r"|[1-9](?:\.\d*)? \* 10 \^ (?:(?:- )?\d+|\{ (?:[-+] )?\d+ \})"  # 2.5 * 10^{-3},
     r"|\d+(?: : \d+){2,}"  # a date,
     r"|(\d+) [/:] ((?:- )?\d+)"  # 3/4 or 3:4,
-    r"|(?:(\d+) )?\\frac \{ ((?:- )?\d+) \} \{ ((?:- )?\d+) \}"  # \frac{3}{4} or 1\frac12,
+    rf"|(?:(\d+) )?\\frac {_PART} ?{_PART}"  # \frac{3}{4} or 1\frac12,
     r")(?: [%°])?"  # with any mark
 )
 
 
 def _common_factor(spelling: str) -> int | None:
-    """1 for 3/4, 2 for 6/8, and None for 1 - 1/4, which is no plain number."""
+    """What is left to cancel in a plain number (1 if nothing). None if it is not a plain number."""
     match = _NUMERAL.fullmatch(spelling)
     if not match:
         return None
-    parts = [int(part.replace(" ", "")) for part in match.groups() if part]
+    parts = [int(re.sub(r"[{} ]", "", part)) for part in match.groups() if part]
     if len(parts) == 3 and not 0 < parts[1] < parts[2]:  # 2\frac{7}{2} is a product
         return None
     return math.gcd(*parts[-2:]) if parts else 1
 
 
-def _is_stated(number: Any, gold_factor: float, stated: list[tuple[Any, float]]) -> bool:
-    """A plain number in the gold must be plain in the answer, and as far cancelled."""
-    return any(factor in (1, gold_factor) and _same(number, value) for value, factor in stated)
+def _plain_numbers(parser: _Parser, value: Any) -> list[tuple[Any, float]]:
+    """The parts of a value that were written as plain numbers, each with its common factor."""
+    found = [parser.plain[id(value)]] if id(value) in parser.plain else []
+    if isinstance(value, _Group) and value.kind != "=":  # x + 25 = 76 states no number
+        for item in value.items:
+            found += _plain_numbers(parser, item)
+    return found
 
 
-def _agree(our_tokens: list[str], their_tokens: list[str], worked_out: bool) -> bool:
-    """Formulas must agree wherever both are defined: at six points or more."""
+def _is_worked_out(ours: _Parser, answer: Any, theirs: _Parser, gold: Any) -> bool:
+    """Each plain number in the gold must be plain in the answer: in lowest terms, or the gold's."""
+    stated = _plain_numbers(ours, answer)
+    return all(
+        any(factor in (1, gold_factor) and _same(number, value) for value, factor in stated)
+        for number, gold_factor in _plain_numbers(theirs, gold)
+    )
+
+
+def _agree(our_tokens: list[str], their_tokens: list[str], scale: bool, worked_out: bool) -> bool:
+    """Formulas must agree wherever both are defined, and that must be at several points."""
     has_bars = "|" in our_tokens + their_tokens
-    ours = _Parser(our_tokens, has_bars, in_radians="°" in their_tokens)
-    theirs = _Parser(their_tokens, has_bars, in_radians=False)
+    ours = _Parser(our_tokens, scale, has_bars, in_radians="°" in their_tokens)
+    theirs = _Parser(their_tokens, scale, has_bars, in_radians=False)
     agreed = 0
     for point in range(len(_SIZES)):
         answer, gold = ours.value_at(point), theirs.value_at(point)
         if answer is not None and gold is not None:
-            stated = ours.plain_numbers(answer)
-            wanted = theirs.plain_numbers(gold) if worked_out else []
             with contextlib.suppress(*_UNREADABLE):  # too large or small to compare
-                if not _same(gold, answer) or not all(_is_stated(*part, stated) for part in wanted):
+                if not _same(gold, answer):
+                    return False
+                if worked_out and not _is_worked_out(ours, answer, theirs, gold):
                     return False
                 agreed += 1
         elif answer is not None or gold is not None:

@@ -3,89 +3,85 @@
     python msarl.py train --preset tiny --out runs/tiny        # or, from Python:
     train(preset("tiny", steps=20), "runs/tiny")
 
-Read `train` first, then `score` and `update`. Every baseline is this loop with one thing switched
-off. `msarl_kit` does the side jobs; the method does not depend on how.
+This is plain.py's loop, batched. Every baseline is the same loop with one thing switched off.
+`msarl_kit` does the side jobs, and the method does not depend on how.
 """
 
+import math
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from itertools import islice
 from pathlib import Path
+from statistics import fmean
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
+from tqdm import trange
 
 import grpo
-from data import Problem
-from msarl_kit import cli, lessons, report
-from msarl_kit.display import chunks, progress
-from msarl_kit.evaluation import load_run
-from msarl_kit.functions import function_task
+from data import Problem  # noqa: F401  (this and the next such names are for users)
+from generate import Pack, make_packs
+from msarl_kit import cli, lessons
+from msarl_kit.evaluation import answer_greedily, figures, load_run  # noqa: F401
 from msarl_kit.models import load_team
-from msarl_kit.packs import pack_logprobs, packs_of
-from msarl_kit.problems import Problems, batch_of, key_of, load_problems
-from msarl_kit.report import answer_greedily
-from msarl_kit.runs import Run
-from msarl_kit.scores import figures, health_of_update
-from msarl_kit.settings import Settings, preset, seed_for, tree_shape
-from msarl_kit.task import Reward, rewards_of
-from rollout import MATHS, Agent, Leaf, Row, Task, Team, rollout, within_memory
+from msarl_kit.problems import Problems, batch_of, key_of, load_problems  # noqa: F401
+from msarl_kit.run import Run
+from msarl_kit.settings import Settings, preset, seed_for  # noqa: F401
+from rollout import Agent, Leaf, Row, Team, rollout
 from sandbox import Sandbox
+from tool_task import Task, function_task, rewards_of  # noqa: F401
 
-__all__ = ["Settings", "preset", "train", "load_run", "function_task"]
-# What a loop of your own is made of:
-__all__ += ["load_problems", "load_team", "warm_start", "adam", "score", "update", "logprobs"]
-__all__ += ["answer_greedily", "figures"]
-__all__ += ["Agent", "Leaf", "Problem", "Row", "Sandbox", "Team", "grpo", "rollout"]  # handed on
+Reward = Callable[[Leaf], Any]  # what a leaf earns, in place of its score from 0 to 1
 
 
 def train(
     settings: Settings,
     out: str | Path,
     *,
-    reward: Reward | None = None,  # what a leaf earns, in place of its score from 0 to 1
-    task: Task = MATHS,
+    reward: Reward | None = None,
+    task: Task | None = None,  # by default the preset's own
     log: Callable[[dict[str, Any]], object] | None = None,  # gets each row of metrics.jsonl
 ) -> None:
     """Train into the folder `out`, or continue the run that is there."""
     run = Run(out, settings, task, reward, log)
     with run, Sandbox(timeout=run.settings.timeout) as sandbox:
-        settings = run.settings
-        team, problems = run.load(sandbox)
+        settings, problems = run.settings, run.load_problems()
+        team = load_team(settings, sandbox, task)
         rates = {"reasoner": settings.lr, "helper": settings.helper_lr}
-        optimisers = {name: adam(agent, rates[name]) for name, agent in team.learners.items()}
-        m, n = tree_shape(settings)
-
-        if not run.restore(team, optimisers):
+        optimisers = {name: adam(team.agents[name], rates[name]) for name in settings.learners}
+        problems = run.begin(team, optimisers, problems)  # a continued run gets its weights back
+        if run.is_new:
             warm_start(team, settings, problems)
-            run.is_saved = False
-        _evaluate_and_save(run, team, problems.held_out)
+        run.evaluate_and_save()
 
-        for step in run.steps():
+        m, n = settings.tree_shape
+        for step in trange(run.step + 1, settings.steps + 1, desc="RL"):
             torch.manual_seed(seed_for(settings.seed, step))  # so a continued run draws the same
             leaves = rollout(team, batch_of(problems.training, settings, step), m=m, n=n)
             score(leaves, settings, run.fewest_calls, reward)
 
             with run.uninterrupted():  # Ctrl-C waits here, so that half a step is never saved
                 health = {}
-                with team.timing("update"):
-                    for name, rows in _rows_to_train(leaves, settings).items():
-                        health[name] = update(team.agents[name], optimisers[name], rows, settings)
-                report.log_step(run, team, leaves, health)
-            _evaluate_and_save(run, team, problems.held_out)
-        report.finish(run)
+                for name, rows in _rows_to_train(leaves, settings).items():
+                    agent, optimiser = team.agents[name], optimisers[name]
+                    with team.timing("update"):
+                        health[name] = update(agent, optimiser, rows, settings, fresh=True)
+                run.step = step
+                run.log_step(leaves, health)
+            run.evaluate_and_save()
+        run.finish()
 
 
 def _rows_to_train(leaves: list[Leaf], settings: Settings) -> dict[str, list[Row]]:
-    """The Reasoner learns from its own rows, and then the Helper from its own."""
+    """Each agent learns from its own rows. With --shared, one learns from both kinds."""
     rows = defaultdict(list, reasoner=[leaf.reasoner for leaf in leaves])
     if settings.mode == "msarl" and not settings.freeze_helper:
-        learner = "reasoner" if settings.shared else "helper"
-        rows[learner] += [row for leaf in leaves for row in leaf.helper]
+        for leaf in leaves:
+            rows["reasoner" if settings.shared else "helper"] += leaf.helper
     return rows
 
 
@@ -96,11 +92,10 @@ def score(
     reward: Reward | None = None,
 ) -> None:
     """Give every leaf its reward, and every sampled token its advantage."""
-    m, n = tree_shape(settings)
-    for tree in chunks(leaves, m * n):
-        if len(tree) < m * n or any(leaf.problem != tree[0].problem for leaf in tree):
-            raise ValueError(f"these settings score trees from rollout(..., m={m}, n={n})")
-
+    m, n = settings.tree_shape
+    roots = [leaves[i - i % (m * n)].problem for i in range(len(leaves))]
+    if len(leaves) % (m * n) or roots != [leaf.problem for leaf in leaves]:
+        raise ValueError(f"these settings score trees from rollout(..., m={m}, n={n})")
     for leaf, earned in zip(leaves, rewards_of(leaves, reward)):
         leaf.reward = earned
     if settings.otc != "off":
@@ -124,104 +119,142 @@ def score(
 
 def _charge_for_calls(leaves: list[Leaf], settings: Settings, fewest_calls: dict[str, int]) -> None:
     """OTC-PO: an answer earns less for each call that it could have done without."""
-    if settings.otc == "group":  # k* is updated before it is used, and by right answers alone
-        for leaf in leaves:
-            if leaf.correct:
-                key = key_of(leaf.problem)
-                fewest_calls[key] = min(leaf.calls, fewest_calls.get(key, leaf.calls))
+    for leaf in leaves:  # k* is updated before it is used, and by right answers alone
+        if leaf.correct and settings.otc == "group":
+            key = key_of(leaf.problem)
+            fewest_calls[key] = min(leaf.calls, fewest_calls.get(key, leaf.calls))
     for leaf in leaves:
         fewest = fewest_calls.get(key_of(leaf.problem), 0)
-        # Partial credit is charged too, or a near miss would outearn a right answer. Fewer calls
-        # than k* cost nothing. A penalty is left alone: to scale it would reward calling.
-        if leaf.reward > 0:
-            leaf.reward *= grpo.otc_factor(max(leaf.calls, fewest), fewest, settings.otc_c)
+        factor = grpo.otc_factor(max(leaf.calls, fewest), fewest, settings.otc_c)
+        if leaf.reward > 0:  # partial credit too, or a near miss would outearn a right answer
+            leaf.reward *= factor
+        else:  # to scale a penalty would pay for calling
+            leaf.reward -= leaf.score * (1 - factor)
 
 
 def update(
-    agent: Agent, optimiser: Optimizer, rows: list[Row], settings: Settings
+    agent: Agent,
+    optimiser: Optimizer,
+    rows: list[Row],
+    settings: Settings,
+    fresh: bool = False,  # these very weights sampled the rows, so the sampler must agree with us
 ) -> dict[str, float]:
-    """Clipped policy-gradient steps on an agent's own tokens. Returns figures on their health."""
+    """Make own tokens likelier where their advantage is positive, and rarer where negative."""
     if any(len(row.advantages) != sum(row.own) for row in rows):
         raise ValueError("every own token needs an advantage: call `score` before `update`")
     total_tokens = sum(len(row.advantages) for row in rows)
     rows = [row for row in rows if any(row.advantages)]  # the others count, but have no gradient
     old_logprobs: dict[int, Tensor] = {}  # for each row, from before the first step
-    settings = _as_sampled(settings, rows)
-    backward = partial(_backward, agent, rows, old_logprobs, total_tokens, settings)
 
-    steps = []
-    for _ in range(settings.updates if rows else 0):
-        loss, clipped = within_memory(agent, "--pack-tokens", settings.pack_tokens, backward)
-        norm = torch.nn.utils.clip_grad_norm_(agent.model.parameters(), max_norm=1.0)
-        if norm.isfinite():  # one NaN would ruin the weights and Adam's state for good
+    def backward(pack_tokens: int) -> list[float]:
+        """Add up the gradient, a pack at a time. Returns the loss and the tokens clipped."""
+        totals = torch.zeros(2, device=agent.model.device)
+        for pack in _packs_of(agent, rows, pack_tokens):
+            new = _pack_logprobs(agent, pack, rows, settings)
+            old, advantages = [], []
+            for number, values in new.items():
+                old.append(old_logprobs.setdefault(number, values.detach()))
+                advantages += rows[number].advantages
+            loss, clipped = grpo.clipped_loss(
+                torch.cat(list(new.values())),
+                torch.cat(old),
+                totals.new_tensor(advantages),
+                total_tokens=total_tokens,
+                clip=settings.clip,
+                clip_high=settings.clip_high,
+            )
+            loss.backward()
+            totals += torch.stack([loss.detach(), clipped])
+        return totals.nan_to_num().tolist()
+
+    health = dict.fromkeys(["loss", "clip_share", "grad_norm", "skipped"], 0.0)
+    for _ in range(settings.updates):
+        loss, clipped = agent.within_memory("--pack-tokens", settings.pack_tokens, backward)
+        health |= _sampler_gap(agent, rows, old_logprobs, fresh)
+        norm = torch.nn.utils.clip_grad_norm_(agent.model.parameters(), max_norm=1.0).item()
+        if math.isfinite(norm):  # one NaN would ruin the weights and Adam's state for good
             optimiser.step()
+            health["grad_norm"] = norm
         optimiser.zero_grad()
-        steps.append((loss, clipped, norm.item()))
-    return health_of_update(rows, old_logprobs, steps)
+        health["skipped"] += not math.isfinite(norm)
+        health["loss"] += loss / settings.updates
+        health["clip_share"] += clipped / max(total_tokens, 1) / settings.updates
+    return health
 
 
-def _backward(
-    agent: Agent,
-    rows: list[Row],
-    old_logprobs: dict[int, Tensor],
-    total_tokens: int,
-    settings: Settings,
-    pack_tokens: int,
-) -> list[float]:
-    """Add up the gradient, a micro-batch at a time. Returns the loss and the tokens clipped."""
-    totals = []
-    for pack in packs_of(agent, rows, replace(settings, pack_tokens=pack_tokens)):
-        new = pack_logprobs(agent, pack, rows, settings)  # [own tokens], row after row
-        lengths = [len(rows[i].advantages) for i in pack.paths]
-        for i, values in zip(pack.paths, new.detach().split(lengths)):
-            old_logprobs.setdefault(i, values)
-        advantages = [advantage for i in pack.paths for advantage in rows[i].advantages]
-        loss, clipped = grpo.clipped_loss(
-            new,
-            torch.cat([old_logprobs[i] for i in pack.paths]),
-            new.new_tensor(advantages),
-            total_tokens=total_tokens,
-            clip=settings.clip,
-            clip_high=settings.clip_high,
+def _packs_of(agent: Agent, rows: list[Row], budget: int) -> list[Pack]:
+    """Micro-batches. A tree mask is wrong for some families, and they go a row at a time."""
+    return make_packs([row.ids for row in rows], budget if agent.fast else 0)
+
+
+def _pack_logprobs(
+    agent: Agent, pack: Pack, rows: list[Row], settings: Settings
+) -> dict[int, Tensor]:
+    """The forward pass: log p of each row's own tokens. What rows share is computed once."""
+    distinct: dict[tuple[int, int], int] = {}  # (the place that predicts a token, it) -> a number
+    numbers = []
+    for i, path in pack.paths.items():
+        for place, token, own in zip(path, rows[i].ids[1:], rows[i].own[1:]):
+            if own:
+                numbers.append(distinct.setdefault((place, token), len(distinct)))
+    # The loss must score the policy that was sampled, so the rows' own temperature comes first.
+    temperature, *others = {row.temperature or settings.temperature for row in rows}
+    if others:
+        raise ValueError("these rows were sampled at different temperatures")
+
+    model = agent.model
+    ids, positions, visible = pack.tensors(model.device)
+    places, targets = ids.new_tensor(list(distinct)).view(-1, 2).T
+    with agent.autocast():
+        if agent.fast:
+            mask = torch.where(visible, 0.0, -math.inf).to(model.dtype)[None, None]
+            output = model.model(ids[None], mask, position_ids=positions[None], use_cache=False)
+            head, hidden = model.lm_head, output.last_hidden_state[0].index_select(0, places)
+        else:
+            output = model(ids[None], logits_to_keep=places, use_cache=False)
+            head, hidden = torch.nn.Identity(), output.logits[0]
+        scored = grpo.token_logprobs(
+            head, hidden, targets, temperature=temperature, vocab_size=agent.vocab_size
         )
-        loss.backward()
-        totals.append(torch.stack([loss.detach(), clipped]))
-    return torch.stack(totals).sum(0).nan_to_num().tolist()
+    # A shared token is repeated here, so it weighs as many leaves as lie below it. (The backward
+    # pass of scored[numbers] adds in no fixed order, so with it a continued run would drift.)
+    repeated = scored.index_select(0, ids.new_tensor(numbers))
+    return dict(zip(pack.paths, repeated.split([sum(rows[i].own) for i in pack.paths])))
 
 
-def _as_sampled(settings: Settings, rows: list[Row]) -> Settings:
-    """The loss must score the policy that was sampled, so the rows' own temperature comes first."""
-    temperatures = {row.temperature or settings.temperature for row in rows}
-    if len(temperatures) > 1:
-        raise ValueError(f"these rows were sampled at different temperatures: {temperatures}")
-    return replace(settings, temperature=next(iter(temperatures), settings.temperature))
+def _sampler_gap(
+    agent: Agent, rows: list[Row], old_logprobs: dict[int, Tensor], must_agree: bool
+) -> dict[str, float]:
+    """The trainer is transformers' own code, so this checks our KV cache at every step."""
+    gaps = []
+    for number, values in old_logprobs.items():
+        gaps += [abs(ours - theirs) for ours, theirs in zip(values.tolist(), rows[number].logprobs)]
+    gaps = list(filter(math.isfinite, gaps)) or [0.0]
+    if must_agree and fmean(gaps) > (0.5 if agent.bf16 else 0.05):
+        cause = f"the sampler's log-probs are {fmean(gaps):.2f} from the trainer's"
+        raise ValueError(f"{cause}, so this step was not taken: continue with --no-fast")
+    return {"sampler_gap": fmean(gaps), "sampler_gap_max": max(gaps)}
 
 
 @torch.no_grad()
 def logprobs(agent: Agent, rows: list[Row], settings: Settings) -> list[list[float]]:
     """What `agent` makes of each row's own tokens: a reference model's side of a KL penalty."""
     found = {}
-    for pack in packs_of(agent, rows, settings):
-        values = iter(pack_logprobs(agent, pack, rows, settings).tolist())
-        for i in pack.paths:
-            found[i] = list(islice(values, sum(rows[i].own)))
-    return [found[i] for i in range(len(rows))]
+    for pack in _packs_of(agent, rows, settings.pack_tokens):
+        found.update(_pack_logprobs(agent, pack, rows, settings))
+    return [found[number].tolist() for number in range(len(rows))]
 
 
 def warm_start(team: Team, settings: Settings, problems: Problems) -> None:
     """SFT is the same update with an advantage of 1: its gradient is cross-entropy's."""
-    imitation = replace(settings, temperature=1.0, updates=1)
-    course = lessons.Course(team, settings, problems)
-    for name, agent in team.learners.items():
-        torch.manual_seed(seed_for(settings.seed, name))
-        steps, examples = course.for_agent(agent)
-        optimiser = adam(agent, settings.warm_lr)
-        for step in progress(range(steps), f"warm start, {name}", disable=not steps):
+    for name, steps, examples in lessons.course(team, settings, problems):
+        optimiser = adam(team.agents[name], settings.warm_lr)
+        for step in trange(steps, desc=f"warm start, {name}"):
             rise = (step + 1) / (0.05 * steps)
             fall = (steps - step) / (0.5 * steps)
             optimiser.param_groups[0]["lr"] = settings.warm_lr * min(rise, 1, fall)
             rows = [row.with_advantage(1.0) for row in islice(examples, settings.warm_batch)]
-            update(agent, optimiser, rows, imitation)
+            update(team.agents[name], optimiser, rows, replace(settings, updates=1))
 
 
 def adam(agent: Agent, lr: float) -> Optimizer:
@@ -230,22 +263,7 @@ def adam(agent: Agent, lr: float) -> Optimizer:
     return torch.optim.AdamW(weights, lr=lr, betas=(0.9, 0.99), weight_decay=0.0, fused=True)
 
 
-def _evaluate_and_save(run: Run, team: Team, held_out: list[Problem]) -> None:
-    """Each only if it is due. An evaluation also samples a few trees for people to read."""
-    if run.needs_evaluation:
-        answers = answer_greedily(team, held_out)
-        torch.manual_seed(seed_for(run.settings.seed, "trees"))
-        m, n = tree_shape(run.settings)
-        trees = rollout(team, held_out[:4], m=m, n=n)
-        score(trees, run.settings, reward=run.reward)
-        report.log_evaluation(run, team, answers, trees)
-    if run.due(run.settings.save_every):
-        run.save()
-
-
-def main() -> None:
-    cli.main(train)
-
+main = partial(cli.main, train)
 
 if __name__ == "__main__":
     main()

@@ -431,6 +431,8 @@ def _restrict_python(readable: set[Path]) -> None:
     stdlib = _STDLIB.resolve()
 
     def hook(event: str, args: tuple[Any, ...]) -> None:
+        if event == "import" and args[0].startswith("scipy.io"):  # it opens files from C++
+            raise ImportError("scipy.io is not available in the sandbox")
         if event in _HARMLESS or (event == "open" and isinstance(args[0], int)):
             return
         is_reading = event == "open" and not args[2] & _WRITING

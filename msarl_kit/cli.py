@@ -1,182 +1,212 @@
-"""The commands: train, eval, pilot, solve and plot."""
+"""The commands: train, eval, pilot, solve and plot. Every field of `Settings` becomes a flag."""
 
+import argparse
+import json
 import os
 import runpy
+import subprocess
 import sys
 import time
 import traceback
-from argparse import Namespace
 from collections.abc import Callable, Sequence
-from dataclasses import asdict, replace
+from contextlib import nullcontext
+from dataclasses import fields, replace
+from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
+from jinja2 import TemplateError
 
-from msarl_kit import evaluation, flags, folders, machine, models, pictures, problems, runs
-from msarl_kit.display import notice, printable, show
-from msarl_kit.settings import PRESETS, Settings, check, preset, task_for
-from msarl_kit.task import is_the_users
-from rollout import MATHS, Task
+import data
+from msarl_kit import evaluation, folders, report
+from msarl_kit.folders import Record
+from msarl_kit.settings import Settings, flag, preset
 from sandbox import SandboxError
+from tool_task import Task
 
-_FIVE_BENCHMARKS = ["aime24", "aime25", "math500", "olympiadbench", "amc23"]
-_Named = dict[str, Any]  # the settings that the command names
+_SAMPLING = """seed max_calls temperature top_p turn_tokens helper_tokens context thinking timeout
+    device bf16 cache_tokens pack_tokens fast builtin_task""".split()
+_BENCHMARKS = ["aime24", "aime25", "math500", "olympiadbench", "amc23"]
+_NEXT = """
+The paper's own size is `bash run.sh --preset paper`. It needs an 80 GB card, 88 GiB of disk, and 6
+hours or more on an H100. With `--lora 16 --cache-tokens 262144` it needs a 24 GB card, 22 GiB, and
+9 hours or more. Nobody has yet trained it to its end."""
 
 
-def _load_task(path: Path | None) -> Task:
-    if path is None:
-        return MATHS
-    if not path.is_file():
-        raise ValueError(f"--task {path}: there is no such file")
-    sys.path.append(str(path.parent.absolute()))  # for its own modules, and behind ours
+def main(train: Callable[..., None], argv: Sequence[str] | None = None) -> None:
+    args = _parser().parse_args(argv)
+    named = {key: value for key, value in vars(args).items() if key in vars(Settings())}
     try:
-        names = runpy.run_path(str(path))
-    except (Exception, SystemExit) as error:
-        frames = traceback.extract_tb(error.__traceback__)
-        lines = [frame.lineno for frame in frames if frame.filename == str(path)]
-        where = f" on line {lines[-1]}" if lines else ""
-        raise ValueError(f"--task {path} raised {type(error).__name__}{where}: {error}") from error
+        if args.command == "train":
+            _train(args, named, train)
+        else:
+            {"solve": _solve, "plot": _plot}.get(args.command, _measure)(args, named)
+    except KeyboardInterrupt:
+        print("\nStopped. To continue a run, give the same command again.", file=sys.stderr)
+        sys.exit(130)
+    except (torch.OutOfMemoryError, MemoryError):
+        cure = "add --lora 16 or --recompute, or lower --cache-tokens and --pack-tokens"
+        sys.exit(f"msarl: the device's memory is full: stop what else uses it, {cure}")
+    except (ValueError, OSError, SandboxError, TemplateError) as error:
+        *outer, _ = traceback.extract_tb(error.__traceback__)
+        is_the_users = getattr(args, "task", None) and "one_each" in [each.name for each in outer]
+        if is_the_users or os.environ.get("MSARL_DEBUG"):
+            raise
+        sys.exit(f"msarl: {report.printable(' '.join(str(error).split()))}")
+
+
+def _load_task(path: Path | None) -> Task | None:
+    if path is None:
+        return None
+    sys.path.append(str(path.parent.absolute()))  # for its own modules, and behind ours
+    names = runpy.run_path(str(path))
     task = names.get("TASK", names.get("task"))
     if not isinstance(task, Task):
         raise ValueError(f"--task {path} defines no task: it needs a line `TASK = Task(...)`")
     return task
 
 
-# ---- train ----
-
-
-def _train(args: Namespace, named: _Named, train: Callable[..., None]) -> None:
-    task = _load_task(args.task)
-    name, changes, reason = args.preset, named, ""
-    if name is None:
-        if "device" not in named:
-            machine.check_gpu_is_usable()
-        choice, reason = _choose(named.get("device", "auto"), args.out)
-        name, changes = choice.preset, choice.changes | named
-    out = args.out or Path("runs", name)
-
-    if (out / "checkpoint.pt").exists():
-        settings = _continued(out, args.preset, named)
+def _train(args: argparse.Namespace, named: Record, train: Callable[..., None]) -> None:
+    name = named.get("preset") or ("smol" if _has_gpu(named.get("device", "auto")) else "tiny")
+    settings, out = preset(name, **named), args.out or Path("runs", name)
+    if (out / "checkpoint.pt").exists():  # what the command does not name is as it was
+        stored = folders.stored_settings(folders.describe(out))
+        settings = replace(replace(stored, **named), preset=stored.preset)
+        if stored.preset not in ("", named.get("preset", stored.preset)):
+            raise ValueError(f"{out} holds a {stored.preset} run, not {name}: use another --out")
     else:
-        settings = preset(name, **changes)
-        check(settings)
-        adapters = f" with --lora {settings.lora}" if settings.lora else ""
-        because = f", because {reason}" if reason else ""
-        print(f"Preset {name}{adapters}, into {out}{because}.", flush=True)
-        if settings.recompute and "recompute" not in named:
-            needed = machine.recomputes(models.configs_in(settings), settings)
-            settings = replace(settings, recompute=needed)
-    train(settings, out, task=task)
+        print(f"Preset {name}, into {out}.", flush=True)
+    train(settings, out, task=_load_task(args.task))
+    if "preset" not in named:
+        print(_NEXT)
 
 
-def _choose(device_name: str, out: Path | None) -> tuple[machine.Choice, str]:
-    device = machine.pick_device(device_name)
-    card = machine.memory_of(device) / machine.GIB if device.type == "cuda" else 0
-    choice, reason = machine.choose(card, machine.free_disk(out or Path("runs")) / machine.GIB)
-    if out is None:  # a run keeps its choice, though the disk that decided it has changed since
-        for earlier in machine.CHOICES:
-            folder = Path("runs", earlier.preset)
-            began = earlier.card <= card and (folder / "checkpoint.pt").exists()
-            if began and (earlier.disk >= choice.disk or folders.steps_left(folder)):
-                return earlier, reason
-    return choice, reason
-
-
-def _continued(folder: Path, preset_name: str | None, named: _Named) -> Settings:
-    """A continued run takes from its own run.json whatever the command does not name."""
-    record = folders.describe(folder)
-    settings = replace(folders.stored_settings(record), **named)
-
-    def differences(name: str) -> int:
-        defaults = asdict(preset(name, **named))
-        return sum(defaults[key] != value for key, value in asdict(settings).items())
-
-    nearest = min(PRESETS, key=differences)
-    if preset_name and differences(preset_name) > differences(nearest):
-        raise ValueError(f"{folder} holds a {nearest} run, not {preset_name}: use another --out")
-    runs.refuse_changed_settings(folder, record, settings)
-    return settings
-
-
-# ---- eval, pilot, solve and plot ----
-
-
-def _measure(args: Namespace, named: _Named) -> None:
-    task = _load_task(args.task)
-    is_pilot = args.command == "pilot"
-    if is_pilot:
-        named = named | {"mode": "tool"}
-    if args.samples == 1:
-        named = {"temperature": 0.0} | named
-    settings = evaluation.settings_for(args.source, named, task)
-    task = task_for(settings, task)
-
-    sets: evaluation.Sets = {}
-    if not args.data and Path(args.source, "run.json").exists():
-        sets = evaluation.held_out_by(Path(args.source), task)
-    else:
-        for given in args.data or [settings.eval_data]:
-            for name in _FIVE_BENCHMARKS if given == "paper" else [given]:
-                sets[name] = problems.load(name, task)
-    sets = {name: problems.sample(found, args.limit) for name, found in sets.items()}
-    out = args.out or Path("runs", f"{args.command}-{time.strftime('%Y%m%d-%H%M%S')}")
-    measure = evaluation.pilot if is_pilot else evaluation.evaluate
-    measure(settings, task, sets, args.samples, out)
-
-
-def _solve(args: Namespace, named: _Named) -> None:
-    source = args.source
-    if not source:
-        checkpoints = list(Path("runs").glob("*/checkpoint.pt"))
-        if not checkpoints:
-            raise ValueError("there is no run under runs/: train one, or name one with --run")
-        source = str(max(checkpoints, key=os.path.getmtime).parent)
-    task = _load_task(args.task)
-    settings = evaluation.settings_for(source, {"temperature": 0.0} | named, task)
-    leaf = evaluation.team_for(settings, task).solve(args.question, args.row)
-    answer = "none: it ran out of tokens" if leaf.truncated else leaf.answer or "none was given"
-    print(show([("question", args.question), *leaf.turns, ("answer", answer)]))
-
-
-def _plot(args: Namespace) -> None:
-    for folder in args.runs:
-        folders.describe(folder)
-    if pictures.curves(args.runs, args.out):
-        print(f"Curves: {args.out}")
-    else:
-        notice(pictures.NEEDS_MATPLOTLIB)
-
-
-def main(train: Callable[..., None], argv: Sequence[str] | None = None) -> None:
-    args = flags.parser().parse_args(argv)
-    named = flags.named_settings(args)
+def _has_gpu(device: str) -> bool:
+    """Whoever has a GPU that torch cannot use wants to be told so, and not given a toy."""
+    if device != "auto" or os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1"):
+        return device.startswith("cuda")
+    if not torch.cuda.is_available() and "GPU 0" not in subprocess.getoutput("nvidia-smi -L"):
+        return False
     try:
-        if args.command == "train":
-            _train(args, named, train)
-        elif args.command == "solve":
-            _solve(args, named)
-        elif args.command == "plot":
-            _plot(args)
+        return bool(torch.ones(1, device="cuda").add(1))  # a wheel may have no kernel for the card
+    except (RuntimeError, AssertionError) as error:
+        if "out of memory" in str(error):
+            raise MemoryError from error
+        cure = "`FRESH_TORCH=1 bash run.sh` installs one that suits it, or add --device cpu"
+        raise ValueError(f"there is a GPU, but this torch cannot use it: {cure}") from error
+
+
+def _measure(args: argparse.Namespace, named: Record) -> None:
+    out = args.out or Path("runs", f"{args.command}-{time.strftime('%Y%m%d-%H%M%S')}")
+    if out.exists() and any(out.iterdir()):
+        raise ValueError(f"--out {out} is not an empty folder: choose another")
+    if args.command == "pilot":
+        named["mode"] = "tool"
+    if args.samples == 1:
+        named.setdefault("temperature", 0.0)
+    names: list[str] = []
+    for name in args.data or []:
+        names += _BENCHMARKS if name == "paper" else [name]
+    team = evaluation.team_from(args.source, _load_task(args.task), named)
+    sets = evaluation.sets_for(team, Path(args.source), names, args.limit)
+    out.mkdir(parents=True, exist_ok=True)
+    measure = evaluation.pilot if args.command == "pilot" else evaluation.evaluate
+    measure(team, sets, args.samples, out)
+
+
+def _solve(args: argparse.Namespace, named: Record) -> None:
+    checkpoints = sorted(Path("runs").glob("*/checkpoint.pt"), key=os.path.getmtime)
+    if not (args.source or checkpoints):
+        raise ValueError("there is no run under runs/: train one, or name one with --run")
+    questions = args.data and data.load(args.data, maths=False, needs_answer=False)
+    named.setdefault("temperature", 0.0)
+    team = evaluation.team_from(args.source or checkpoints[-1].parent, _load_task(args.task), named)
+    if not questions:
+        leaf = team.solve(args.question, args.row)
+        answer = "none: it ran out of tokens" if leaf.truncated else leaf.answer or "none was given"
+        print(report.show([("question", args.question), *leaf.turns, ("answer", answer)]))
+        return
+    team.task = replace(team.task, judge=lambda leaves: [False] * len(leaves))
+    with args.out.open("x") if args.out else nullcontext(sys.stdout) as file:
+        for batch in report.chunks(questions, 512):
+            for record in map(folders.of_leaf, evaluation.answer(team, batch)):
+                keys = ("question", "answer", "calls", "truncated", "turns", "row")
+                print(json.dumps({key: record[key] for key in keys}, default=str), file=file)
+
+
+def _plot(args: argparse.Namespace, _: Record) -> None:
+    print(report.compare(args.runs))
+    report.draw(args.runs, args.out)
+    for folder in args.runs:
+        report.write_page(folder)
+    picture = f"The curves are in {args.out}" if args.out.exists() else "Curves need matplotlib"
+    print(f"{picture}, and each run's folder has a report.html.", file=sys.stderr)
+
+
+# ---- Flags ----
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        self.exit(2, f"msarl: {message}\n")
+
+
+def _positive(text: str) -> int:
+    if not text.isdecimal() or not int(text):
+        raise argparse.ArgumentTypeError(f"needs a whole number above 0, not {text}")
+    return int(text)
+
+
+def _add_settings(parser: argparse.ArgumentParser, names: list[str]) -> None:
+    parser.add_argument("--task", type=Path, help="a Python file that defines TASK")
+    groups = cache(parser.add_argument_group)
+    for setting in [each for each in fields(Settings) if each.name in names]:
+        options: Record = {"default": argparse.SUPPRESS, "help": setting.metadata["help"]}
+        if setting.type is bool:
+            options["action"] = argparse.BooleanOptionalAction
         else:
-            _measure(args, named)
-    except KeyboardInterrupt:
-        advice = " Run the same command again to continue."
-        notice("\nStopped." + (advice if args.command == "train" else ""))
-        sys.exit(130)
-    except (ValueError, OSError, MemoryError, RuntimeError) as error:
-        if os.environ.get("MSARL_DEBUG") or is_the_users(error):
-            raise
-        sys.exit(f"msarl: {_one_line(error)}")
+            options["type"] = type(setting.default)
+        if setting.name == "otc":
+            options |= {"nargs": "?", "const": "group"}
+        groups(setting.metadata["group"]).add_argument(flag(setting.name), **options)
 
 
-def _one_line(error: Exception) -> str:
-    no_memory = isinstance(error, MemoryError | torch.OutOfMemoryError)
-    if no_memory or "can't allocate memory" in str(error):
-        return (
-            "out of memory: lower --cache-tokens (generation), "
-            "or lower --pack-tokens and add --recompute (the update)"
-        )
-    if isinstance(error, RuntimeError) and not isinstance(error, SandboxError):
-        raise error  # a bug of ours, not bad input
-    return printable(" ".join(str(error).split()))
+def _parser() -> argparse.ArgumentParser:
+    top = _Parser(prog="msarl", description="RL with tools: a Reasoner, a sandbox and a Helper.")
+    commands = top.add_subparsers(dest="command", required=True)
+
+    def command(usage: str, text: str, settings: list[str]) -> Any:
+        options: Record = dict(help=text, description=text, usage=f"msarl {usage} [flags]")
+        # An abbreviation that works today would break when a later release adds a flag.
+        parser = commands.add_parser(usage.split()[0], allow_abbrev=False, **options)
+        if settings:
+            _add_settings(parser, settings)
+        return parser
+
+    train = command("train", "train, or continue the run in --out", list(vars(Settings())))
+    train.add_argument("--out", type=Path, help="the run folder (default: runs/PRESET)")
+
+    playing = [*_SAMPLING, "mode", "helper"]
+    evaluate = command("eval source", "score a run or a model: pass@k, majority and calls", playing)
+    pilot = command("pilot source", "the paper's pilot study: with the tool and without", _SAMPLING)
+    for add in (evaluate.add_argument, pilot.add_argument):
+        add("source", help="a run folder, a model folder or a model name")
+        add("--data", nargs="+", help="sets or files; 'paper' is the five benchmarks")
+        add("--samples", type=_positive, default=1, help="per problem (default: %(default)s)")
+        add("--limit", type=_positive, help="use a fixed sample of this many from each set")
+        add("--out", type=Path, help="a new folder for the rollouts (default: under runs/)")
+    pilot.set_defaults(data=["math500"], samples=5)
+
+    solve = command("solve question", "answer one question, or a file of them", playing)
+    asked = solve.add_mutually_exclusive_group(required=True)
+    asked.add_argument("question", nargs="?")
+    asked.add_argument("--data", help="a file of questions, which needs no ground truths")
+    solve.add_argument("--out", type=Path, help="a new JSONL file for --data (default: print it)")
+    solve.add_argument("--row", type=json.loads, help="other columns that the tool reads, as JSON")
+    solve.add_argument("--run", dest="source", help="a run or a model (default: the newest run)")
+
+    plot = command("plot runs...", "compare runs, and write each one's report.html", [])
+    plot.add_argument("runs", nargs="+", type=Path)
+    plot.add_argument("--out", type=Path, default=Path("curves.png"), help="default: curves.png")
+    return top

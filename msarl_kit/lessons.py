@@ -1,172 +1,218 @@
-"""The warm start's rows. Four sources give worked examples, and one way leads from them to rows.
-
-The sources: a file's transcripts, the toy's teacher, GSM8K's notes, and a Reasoner's own rollouts.
-"""
+"""The warm start's rows. Every source gives transcripts, and one way leads from those to rows."""
 
 import random
 import re
-from collections.abc import Iterator
+import sys
+from collections import Counter
+from collections.abc import Callable, Iterator
 from dataclasses import replace
+from functools import partial
 from itertools import chain, count, zip_longest
-from typing import Any
 
 from data import Problem
-from msarl_kit import toy, transcripts
-from msarl_kit.display import notice
-from msarl_kit.problems import Problems, name_of, noted_steps
+from generate import Sample
+from grade import last_boxed
+from msarl_kit import builtin
+from msarl_kit.problems import Problems
 from msarl_kit.settings import Settings
-from msarl_kit.task import one_each
-from msarl_kit.transcripts import Example
-from rollout import (
-    Agent,
-    Call,
-    Row,
-    Team,
-    cut_to_fit,
-    helper_prompt,
-    reasoner_prompt,
-    rollout,
-    with_reply,
-    with_written,
-)
+from rollout import Agent, Leaf, Row, Team, Turn, cut_to_fit, grow_trees, judge
+
+from rollout import helper_prompt, reasoner_prompt, with_reply  # isort: skip
+from tool_task import MATHS, Call, Task
+
+Teacher = Callable[[Problem, random.Random], str]  # it writes a problem's transcript
 
 
-def rows_of(team: Team, example: Example) -> dict[str, list[Row]]:
-    """Each agent's rows for an example, laid out exactly as a rollout would lay them out."""
-    task, problem = team.task, example.problem
-    row = reasoner_prompt(team, problem)
-    helper_rows = []
-    history: tuple[str, ...] = ()
-    turn = example.turns[0]
-    for output, next_turn in zip(example.outputs, example.turns[1:]):
-        call = Call(task.find_call(turn + "\n") or "", problem, history)
-        history += (call.text,)
-        row = with_written(task, team.reasoner, row, turn, ends=False)
-        reply = output = cut_to_fit(team, row, call, output)
-        turn = next_turn
-        if team.helper:
-            sentences, turn = transcripts.share(next_turn, output, task)
-            if words := _within(team.helper, sentences, team.helper_tokens):
-                prompt = helper_prompt(team, problem, call.text, output)
-                helper_rows.append(with_written(task, team.helper, prompt, words, ends=True))
-                reply = words
-        row = with_reply(team, row, reply)
-    row = with_written(task, team.reasoner, row, turn, ends=True)
-    return {"reasoner": [row], "helper": helper_rows}
+def course(team: Team, settings: Settings, problems: Problems) -> Iterator[tuple]:
+    """Each learner's name, its SFT steps and its rows. One that plays both roles gets a mix."""
+    steps = {"reasoner": settings.warm_steps, "helper": settings.helper_warm_steps}
+    roles = [role for role in team.agents if steps[role]]
+    if not roles:
+        return
+    source, teach = _choose(team, settings, problems)
 
-
-def _within(helper: Agent, sentences: list[str], limit: int) -> str:
-    """As many of the last sentences as the Helper has tokens for, and at least the last one."""
-    while len(sentences) > 1 and len(helper.encode("".join(sentences).strip())) >= limit:
-        sentences = sentences[1:]
-    return "".join(sentences).strip()
-
-
-class Course:
-    """What one run's warm start imitates."""
-
-    def __init__(self, team: Team, settings: Settings, problems: Problems) -> None:
-        self._team, self._settings, self._problems = team, settings, problems
-        self._examples = self._that_fit(problems.examples)
-        name = name_of(settings.warm_data)
-        if too_long := len(problems.examples) - len(self._examples):
-            context = min(map(team.context_of, team.agents.values()))
-            reason = f"{too_long} row(s) longer than the context of {context} tokens"
-            if not self._examples:
-                raise ValueError(
-                    f"--warm-data {name} has only {reason}: raise --context if the model allows, "
-                    "or add --warm-steps 0 --helper-warm-steps 0"
-                )
-            notice(f"{name}: dropped {reason}")
-        if (self._examples or problems.taught) and not toy.is_set(name):
-            notice(f"{name}: the warm start uses {len(self._examples or problems.taught)} row(s)")
-        if slow := sum(map(self._overruns_a_turn, self._examples)):
-            notice(f"{name}: {slow} row(s) have a turn over --turn-tokens {team.turn_tokens}")
-
-    def for_agent(self, agent: Agent) -> tuple[int, Iterator[Row]]:
-        """An agent's number of SFT steps, and its rows. One that plays both roles gets a mix."""
-        steps = {"reasoner": self._settings.warm_steps, "helper": self._settings.helper_warm_steps}
-        roles = [name for name, each in self._team.agents.items() if each is agent and steps[name]]
-        in_turn = chain.from_iterable(zip_longest(*map(self.rows_for, roles)))
-        return sum(steps[name] for name in roles), filter(None, in_turn)
-
-    def rows_for(self, name: str) -> Iterator[Row]:
-        """An endless supply for the reasoner or the helper, unless there is none for it."""
-        source: list[Any] = self._examples or self._problems.taught or self._own_rollouts()
-        seed = self._settings.seed
+    def rows_for(role: str) -> Iterator[Row]:
         for epoch in count():
-            rng = random.Random(f"{seed} {epoch}")
-            rows_given = 0
-            for item in random.Random(f"order {seed} {epoch}").sample(source, len(source)):
-                example = item if isinstance(item, Example) else self._teach(item, rng)
-                for row in rows_of(self._team, example)[name]:
-                    rows_given += 1
-                    yield row
-            if not rows_given and not self._problems.taught:
-                notice(
-                    "No example has words after a tool's output, so the Helper gets no warm start."
-                )
+            rng, rows = random.Random(f"{settings.seed} {epoch}"), []
+            order = random.Random(f"order {settings.seed} {epoch}").sample(source, len(source))
+            for problem in order:
+                new = rows_of(team, parse(problem, teach(problem, rng), team.task))[role]
+                rows += new
+                yield from new
+            if not rows:
+                print(f"No example has words for the {role} to imitate.", file=sys.stderr)
                 return
 
-    def _that_fit(self, examples: list[Example]) -> list[Example]:
-        def fits(example: Example) -> bool:
-            rows = rows_of(self._team, example)
-            for name, agent in self._team.agents.items():
-                if any(len(row.ids) > self._team.context_of(agent) for row in rows[name]):
-                    return False
-            return True
-
-        return list(filter(fits, examples))
-
-    def _overruns_a_turn(self, example: Example) -> bool:
-        longest = max(len(self._team.reasoner.encode(turn)) for turn in example.turns)
-        return longest > self._team.turn_tokens
-
-    def _own_rollouts(self) -> list[Example]:
-        """For a Reasoner that already calls the tool: what it says alone, after its own outputs."""
-        settings, training = self._settings, self._problems.training
-        wanted = min(settings.helper_warm_steps * settings.warm_batch, len(training))
-        chosen = random.Random(settings.seed).sample(training, wanted)
-        examples = []
-        for leaf in rollout(replace(self._team, helper=None), chosen):
-            turns = [text for who, text in leaf.turns if who == "reasoner"]
-            outputs = [text for who, text in leaf.turns if who == "tool"]
-            if leaf.calls and not leaf.truncated:
-                examples.append(Example(leaf.problem, turns[: leaf.calls + 1], outputs))
-        notice(
-            f"The lone Reasoner called the tool and went on in {len(examples)} of {wanted} tries."
-        )
-        return self._that_fit(examples)
-
-    def _teach(self, problem: Problem, rng: random.Random) -> Example:
-        """Most examples call, even easy ones. Some do not, or RL would never get to try that."""
-        calls_tool = rng.random() < (0.7 if problem.level == "easy" else 0.9)
-        calls, answer, working = [], problem.answer, ""  # type: (list[tuple[str, str, str]], str, str)
-        if not calls_tool or self._team.environment is None:
-            working = re.sub("<<.*?>>", "", problem.solution).strip()
-        elif toy.is_set(name_of(self._settings.warm_data)):
-            calls, answer = toy.teach(problem, rng)
-        else:
-            program = _program_from_notes(problem)
-            (result,) = one_each(self._team.environment, [Call(program, problem)], "tool")
-            answer = noted_steps(problem)[-1][1]
-            calls = [(program, getattr(result, "output", str(result)), f"The result is {answer}")]
-
-        example = Example(problem, [], [])
-        for program, output, meaning in calls:
-            example.turns.append(f"{working}\n{self._team.task.call.wrap(program)}".lstrip())
-            example.outputs.append(output)
-            working = meaning
-        example.turns.append(f"{working}\nThe answer is \\boxed{{{answer}}}.".lstrip())
-        return example
+    for name in settings.learners:
+        if own := [role for role in roles if team.agents[role] is team.agents[name]]:
+            in_turn = chain.from_iterable(zip_longest(*map(rows_for, own)))
+            yield name, sum(steps[role] for role in own), filter(None, in_turn)
 
 
-def _program_from_notes(problem: Problem) -> str:
-    lines = []
-    variables: dict[str, str] = {}  # an earlier step's result -> its name
-    names = "ab"[: len(noted_steps(problem))]
-    for name, (expression, result) in zip(names, noted_steps(problem)):
-        parts = [variables.get(part, part) for part in re.split(r"([0-9.]+)", expression)]
-        lines.append(f"{name} = {''.join(parts)}\n")
-        variables[result] = name
-    return "".join(lines) + f"print({', '.join(names)})\n"
+def _choose(team: Team, settings: Settings, problems: Problems) -> tuple[list[Problem], Teacher]:
+    """The problems to imitate, and who writes their transcripts."""
+    worked, task = problems.worked, team.task
+    if not worked:  # a Reasoner that already calls the tool shows what to say after an output
+        wanted = min(settings.helper_warm_steps * settings.warm_batch, len(problems.training))
+        chosen = random.Random(settings.seed).sample(problems.training, wanted)
+        for leaf in grow_trees(replace(team, helper=None), chosen):
+            if leaf.calls and not leaf.truncated and not leaf.said("cap"):
+                texts = [task.reply.wrap(x) if who == "tool" else x for who, x in leaf.turns]
+                worked = [*worked, replace(leaf.problem, transcript="\n".join(texts))]
+        return _usable(team, worked, must_be_right=False), lambda problem, _: problem.transcript
+
+    noted = list(filter(_noted_steps, worked))
+    if any(problem.transcript for problem in worked) and (team.has_tool or not noted):
+        return _usable(team, worked, must_be_right=True), lambda problem, _: problem.transcript
+    if task.call == MATHS.call and re.fullmatch(r"toy2?_[a-z]+", str(settings.warm_data)[:20]):
+        return worked, partial(_teach, team, builtin.teach_toy)
+    if task.call == MATHS.call and noted:
+        return noted, partial(_teach, team, partial(_teach_from_notes, team))
+    raise ValueError("--warm-data has no transcript column in this task's syntax, and no notes")
+
+
+def _usable(team: Team, problems: list[Problem], must_be_right: bool) -> list[Problem]:
+    """The problems whose transcript is worth imitating. One line counts the others by cause."""
+    leaves, dropped = [], Counter[str]()
+    for problem in problems:
+        try:
+            leaf = parse(problem, problem.transcript, team.task)
+            if leaf.calls > team.settings.max_calls * team.has_tool:
+                raise ValueError("have more calls than --max-calls or --mode allows")
+            if not rows_of(team, leaf)["reasoner"]:
+                raise ValueError("are longer than --context")
+            leaves.append(leaf)
+        except ValueError as cause:
+            dropped[str(cause)] += 1
+    if must_be_right:
+        judge(team.task, leaves)
+        dropped.update("end on no answer or a wrong one" for leaf in leaves if not leaf.score)
+        leaves = [leaf for leaf in leaves if leaf.score]
+    causes = "".join(f"; {number} {cause}" for cause, number in dropped.items())
+    if must_be_right and not leaves:
+        raise ValueError(f"--warm-data has no row to imitate{causes}")
+    print(f"The warm start uses {len(leaves)} transcript(s){causes}.", file=sys.stderr)
+    return [leaf.problem for leaf in leaves]
+
+
+def _teach(team: Team, with_calls: Teacher, problem: Problem, rng: random.Random) -> str:
+    """Most examples call, even easy ones. Some do not, or RL would never get to try that."""
+    if rng.random() < (0.7 if problem.level == "easy" else 0.9) and team.has_tool:
+        return with_calls(problem, rng)
+    working = re.sub("<<.*?>>", "", problem.solution)
+    return f"{working.strip()}\nThe answer is \\boxed{{{problem.answer}}}."
+
+
+def _noted_steps(problem: Problem) -> list[tuple[str, str]]:
+    """GSM8K's notes, such as <<48/2=24>>, if one or two of them lead to the answer."""
+    steps = re.findall(r"<<([\d.+\-*/() ]+)=([\d.]+)>>", problem.solution)
+    return steps if len(steps) in (1, 2) and steps[-1][1] == problem.answer.replace(",", "") else []
+
+
+def _teach_from_notes(team: Team, problem: Problem, _: random.Random) -> str:
+    program = ""
+    names: dict[str, str] = {}  # an earlier step's result -> its variable
+    for name, (expression, result) in zip("ab", _noted_steps(problem)):
+        parts = [names.get(part) or part for part in re.split(r"([0-9.]+)", expression)]
+        program += f"{name} = {''.join(parts)}\n"
+        names[result] = name
+    program += "print(a)" if name == "a" else "print(a, b)"
+    [printed] = team.task.run([Call(program, problem)], team.sandbox)
+    ending = f"The result is {result}\nThe answer is \\boxed{{{result}}}."
+    return f"{team.task.call.wrap(program)}\n{team.task.reply.wrap(printed.output)}\n{ending}"
+
+
+def parse(problem: Problem, transcript: str, task: Task) -> Leaf:
+    """A transcript, as the leaf of a lone Reasoner. An error's words follow a count of rows."""
+    leaf = Leaf(problem=problem, reasoner=Row())
+    rest = transcript.replace("\r\n", "\n").strip()
+    while reply := next(task.reply.blocks(rest), None):
+        turn = rest[: reply.start].rstrip()
+        call = task.find_call(turn + "\n")
+        if call is None or not reply.closed or len(list(task.call.blocks(turn + "\n"))) > 1:
+            raise ValueError("have calls and outputs that do not pair up")
+        leaf.turns += (Turn("reasoner", turn), Turn("tool", reply.text.strip()))
+        leaf.history += (call,)
+        rest = rest[reply.end :].lstrip()
+    if not transcript or task.find_call(rest + "\n") is not None:
+        raise ValueError("have no transcript, or one that ends on a call")
+    leaf.turns += (Turn("reasoner", rest),)
+    return leaf
+
+
+def rows_of(team: Team, leaf: Leaf) -> dict[str, list[Row]]:
+    """Each agent's rows, laid out as a rollout would lay them out. None, if they do not fit."""
+    task, problem, reasoner = team.task, leaf.problem, team.reasoner
+    row, helper_rows = reasoner_prompt(team, problem), []
+    turn, *later_turns = leaf.said("reasoner")
+    for number, (output, next_turn) in enumerate(zip(leaf.said("tool"), later_turns)):
+        call = Call(leaf.history[number], problem, leaf.history[:number])
+        row = _with_written(task, reasoner, row, turn, ends=bool(task.schemas))
+        reply, turn = cut_to_fit(team, row, call, output), next_turn
+        if team.helper:
+            sentences, turn = share(turn, reply, task)
+            limit = team.settings.helper_tokens
+            while sentences[1:] and len(team.helper.encode("".join(sentences).strip())) >= limit:
+                del sentences[0]
+            if words := "".join(sentences).strip():
+                prompt = helper_prompt(team, problem, call.text, reply)
+                helper_rows.append(_with_written(task, team.helper, prompt, words, ends=True))
+                reply = words
+        row = with_reply(team, row, reply)
+    row = _with_written(task, reasoner, row, turn, ends=True)
+    longest = max(len(each.ids) for each in (row, *helper_rows))
+    fits = longest <= min(map(team.context_of, team.agents.values()))
+    return {"reasoner": [row] * fits, "helper": helper_rows * fits}
+
+
+def _with_written(task: Task, agent: Agent, row: Row, text: str, ends: bool) -> Row:
+    """The row, as if the agent had sampled this text next."""
+    marks = ["<think>", "</think>"]
+    for syntax in (task.call, task.answer):
+        marks += [getattr(syntax, "opening", ""), getattr(syntax, "closing", "")]
+    ids = agent.encode(agent.escape(text, but=marks)) + [agent.end_id] * ends
+    return replace(row, temperature=1.0).sampled(Sample(ids))
+
+
+def share(turn: str, output: str, task: Task) -> tuple[list[str], str]:
+    """Split the turn after an output into the Helper's sentences, and what the Reasoner says.
+
+    The Helper's run up to the first that uses the result. Only the Reasoner can give the answer,
+    so if the Helper's sentences held it, the Reasoner says it again.
+    """
+    call = next(task.call.blocks(turn), None)
+    sentences = _sentences(turn[: call.start if call else None].partition(task.reply.closing)[0])
+    using: list[int] = []
+    for items in (_numbers, _words):
+        using += [i for i, sentence in enumerate(sentences) if items(output) & items(sentence)]
+    said = sentences[: using[0] + 1 if using else 1]
+    rest = turn[len("".join(said)) :]
+    if not call and task.find_answer([rest]) is None:
+        answering = [i for i, text in enumerate(said) if task.find_answer([text]) is not None]
+        rest = "".join(said[max(answering, default=0) :]) + rest
+    return list(map(_unboxed, said)), rest.strip()
+
+
+def _sentences(text: str) -> list[str]:
+    """Joined, they give the text back. None ends inside braces or a displayed formula."""
+    sentences = [""]
+    for piece in re.findall(r".*?(?:[.!?] +|\n\s*|\Z)", text, re.DOTALL):
+        last = sentences[-1] = sentences[-1] + piece
+        if last.count("{") <= last.count("}") and last.count("\\[") <= last.count("\\]"):
+            sentences.append("")
+    return list(filter(None, sentences))
+
+
+def _numbers(text: str) -> set[str]:
+    """Each number's whole part, so that 5.0, 5 and $5.00 are one."""
+    return set(re.findall(r"(\d+)(?:\.\d+)?", re.sub(r"(?<=\d),(?=\d{3})", "", text)))
+
+
+def _words(text: str) -> set[str]:
+    return set(re.findall(r"\w+", text.casefold()))
+
+
+def _unboxed(sentence: str) -> str:
+    inside = last_boxed(sentence) or ""
+    box = rf"\\(?:boxed|fbox)\s*\{{?\s*{re.escape(inside)}\s*\}}?"
+    return re.sub(rf"\${box}\$|\\\({box}\\\)|{box}", lambda _: inside, sentence)

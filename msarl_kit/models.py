@@ -1,8 +1,11 @@
-"""Getting models in and out of memory: loading, LoRA adapters and saving."""
+"""Getting models in and out of memory: loading, LoRA adapters, the start-up check and saving."""
 
 import copy
 import math
-from dataclasses import fields
+import random
+import sys
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -10,114 +13,113 @@ import torch
 import transformers
 from safetensors import SafetensorError
 from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, Conv1D
 
-from msarl_kit import gate, machine, toy
-from msarl_kit.settings import Settings, task_for
-from rollout import MATHS, Agent, Task, Team
+from data import Problem
+from generate import generate
+from msarl_kit.problems import task_for
+from msarl_kit.settings import Settings
+from rollout import Agent, Team, reasoner_prompt
 from sandbox import Sandbox
+from tool_task import Task
+
+TOY = Path(__file__).parent / "toy"  # a config and a tokenizer. The weights are random
 
 
-class LoRA(nn.Module):
-    """y = W x + B A x, with W frozen. B starts at zero, so training starts from the base model."""
+def load_team(
+    settings: Settings,
+    sandbox: Sandbox | None = None,  # the tool of a task that has none
+    task: Task | None = None,
+    *,
+    training: bool = True,
+) -> Team:
+    """The agents that `settings` name."""
+    if isinstance(sandbox, Task):
+        raise TypeError("load_team's second argument is a Sandbox: write task=...")
+    torch.backends.cuda.enable_cudnn_sdp(False)  # it builds a kernel for each new shape
+    device = _pick_device(settings.device)
+    if device.type == "cpu":  # where running out of memory kills the process
+        settings = replace(settings, cache_tokens=min(settings.cache_tokens, 2**16))
+    trains_every_weight = training and not settings.lora
 
-    def __init__(self, base: Any, rank: int) -> None:
-        super().__init__()
-        self.base, self.flipped = base, isinstance(base, Conv1D)  # GPT-2's layer stores W^T
-        outputs, inputs = (base.weight.T if self.flipped else base.weight).shape
-        like: dict[str, Any] = dict(device=base.weight.device, dtype=torch.float32)
-        bound = 1 / math.sqrt(inputs)
-        self.a = nn.Parameter(torch.empty(rank, inputs, **like).uniform_(-bound, bound))
-        self.b = nn.Parameter(torch.zeros(outputs, rank, **like))
+    torch.manual_seed(settings.seed)
+    agents, bases = [], {}
+    for name in settings.learners.values():
+        config, tokenizer = _describe(name)
+        # We save agents in fp32. Rounded to bf16, one would lose most of what its adapters learnt.
+        bf16 = settings.bf16 and has_bf16(device) and (training or config.dtype != torch.float32)
+        if name not in bases or trains_every_weight:
+            dtype = torch.bfloat16 if bf16 and not trains_every_weight else torch.float32
+            bases[name] = _load_weights(name, config, dtype).to(device).eval()
+        model = bases[name]
+        if training and settings.lora:
+            model = _with_adapters(model, settings.lora)
+        for layer in _layers_of(model) if training and settings.recompute else []:
+            layer.forward = partial(checkpoint, layer.forward, use_reentrant=False)
+        agent = Agent(model, tokenizer, bf16=bf16)
+        used = agent.encode(agent.render([("user", "Hi")]), starts_row=True) + [agent.end_id]
+        if max(used) >= len(model.get_input_embeddings().weight):
+            raise ValueError(f"the chat template of {name} uses a token that has no embedding")
+        agents.append(agent)
+    passed: dict[str, bool] = {}  # the Helper usually starts as the Reasoner's twin
+    for agent, name in zip(agents, settings.learners.values()):
+        if name not in passed:
+            passed[name] = settings.fast and agent.fast and _sampler_agrees(agent, name)
+        agent.fast = passed[name]
 
-    def forward(self, x: Tensor) -> Tensor:
-        return self.base(x) + x @ self.a.T @ self.b.T
-
-    def merged(self) -> Tensor:
-        """W + B A. In fp32, because bf16 rounds a small update away."""
-        with torch.autocast(self.a.device.type, enabled=False):
-            change = self.b @ self.a
-        return self.base.weight.float() + (change.T if self.flipped else change)
-
-    # Some models, such as Mamba, read a layer's weight instead of calling it.
-    weight = property(merged)
-    bias = property(lambda self: self.base.bias)
-
-
-def _with_adapters(base: Any, rank: int) -> Any:
-    """A model with adapters of its own, whose frozen weights are the very tensors of `base`."""
-    shared = {id(weight): weight for weight in base.parameters()}
-    model = copy.deepcopy(base.requires_grad_(False), memo=shared)
-    for parent in list(machine.layers_of(model).modules()):
-        for name, child in list(parent.named_children()):
-            if machine.is_linear(child):
-                setattr(parent, name, LoRA(child, rank))
-    return model
-
-
-def names_in(settings: Settings) -> list[str]:
-    """The Reasoner's model, and the Helper's if there is one."""
-    if settings.mode == "msarl" and not settings.shared:
-        return [settings.model, settings.helper or settings.model]
-    return [settings.model]
+    helper = agents[-1] if settings.mode == "msarl" else None
+    task = task_for(settings, task)
+    team = Team(reasoner=agents[0], helper=helper, task=task, sandbox=sandbox, settings=settings)
+    if task.schemas and team.has_tool:
+        prompt = team.reasoner.decode(reasoner_prompt(team, Problem("", "")).ids)
+        if task.schemas[0]["function"]["name"] not in prompt:
+            raise ValueError("this model's chat template shows no functions: use one such as Qwen")
+    return team
 
 
-def describe(name: str) -> tuple[Any, Any]:
-    """A model's config and tokenizer: all that can be checked before its weights are fetched."""
-    if name == "toy":
-        return toy.config(), toy.tokenizer()
-    path = Path(name)
-    is_path = name.startswith((".", "/")) or len(path.parts) > 2
-    if not path.exists() and (is_path or (path.parent.name and path.parent.is_dir())):
-        raise ValueError(f"there is no run or model at {name}")
-    if (path / "adapter_config.json").exists() and not any(path.glob("model*.safetensors")):
-        raise ValueError(
-            f"{name} is a PEFT adapter, not a whole model: merge it with peft's "
-            f"AutoPeftModelForCausalLM.from_pretrained({name!r}).merge_and_unload(), "
-            "then save that model and its tokenizer to one folder"
-        )
+def _pick_device(name: str) -> torch.device:
+    usable = ["cpu"]
+    if torch.cuda.is_available():
+        usable += ["cuda", *(f"cuda:{i}" for i in range(torch.cuda.device_count()))]
+    if name not in ("auto", *usable):
+        raise ValueError(f"--device {name} is not available: choose from {', '.join(usable)}")
+    return torch.device(usable[:2][-1] if name == "auto" else name)
+
+
+def has_bf16(device: torch.device) -> bool:
+    """Elsewhere torch emulates it, many times slower than fp32."""
+    if device.type == "cuda":
+        return torch.cuda.is_bf16_supported(including_emulation=False)
+    info = Path("/proc/cpuinfo")
+    return info.exists() and "_bf16" in info.read_text()
+
+
+def _describe(name: str) -> tuple[Any, Any]:
+    path = TOY if name == "toy" else name
+    if Path(name, "adapter_config.json").exists() and not Path(name, "config.json").exists():
+        raise ValueError(f"{name} is a PEFT adapter: save it after peft's merge_and_unload()")
     try:
-        config = AutoConfig.from_pretrained(name, trust_remote_code=False)
-        tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+        config = AutoConfig.from_pretrained(path, trust_remote_code=False)
+        tokenizer = AutoTokenizer.from_pretrained(path, trust_remote_code=False)
     except (OSError, ValueError) as error:
-        raise _cannot_load(name, error) from error
+        raise ValueError(f"there is no run or model at {name}: {error!s:.300}") from error
     if type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
-        raise _cannot_load(name, f"{config.model_type} is not a causal language model")
+        raise ValueError(f"{name}: {config.model_type} is not a causal language model")
     if not tokenizer.chat_template or tokenizer.eos_token_id is None:
-        raise ValueError(
-            f"the model {name} has no chat template or no end token: use its instruct version"
-        )
+        raise ValueError(f"{name} has no chat template or no end token: use its instruct version")
     return config, tokenizer
-
-
-def configs_in(settings: Settings) -> list[Any]:
-    return [describe(name)[0] for name in names_in(settings)]
-
-
-def _cannot_load(name: str, cause: object) -> ValueError:
-    first_line = str(cause).strip().partition("\n")[0]
-    return ValueError(f"cannot load the model {name}: {first_line}")
 
 
 def _load_weights(name: str, config: Any, dtype: torch.dtype) -> Any:
     if name == "toy":
         return AutoModelForCausalLM.from_config(config, dtype=dtype)
-    verbosity = transformers.logging.get_verbosity()
-    transformers.logging.set_verbosity_error()  # its table of odd tensors becomes our one line
+    transformers.logging.disable_progress_bar()
+    options = dict(use_safetensors=True, output_loading_info=True, ignore_mismatched_sizes=True)
     try:
-        model, found = AutoModelForCausalLM.from_pretrained(
-            name,
-            dtype=dtype,
-            use_safetensors=True,
-            output_loading_info=True,
-            ignore_mismatched_sizes=True,
-        )
+        model, found = AutoModelForCausalLM.from_pretrained(name, dtype=dtype, **options)
     except SafetensorError as error:
-        raise _cannot_load(name, f"its safetensors file is cut or damaged ({error})") from error
-    except OSError as error:
-        raise _cannot_load(name, error) from error
-    finally:
-        transformers.logging.set_verbosity(verbosity)
+        raise ValueError(f"the weights of {name} are cut or damaged ({error})") from error
     # transformers would fill the gaps with random weights, and carry on.
     misfits = {
         "missing": found["missing_keys"],
@@ -127,66 +129,102 @@ def _load_weights(name: str, config: Any, dtype: torch.dtype) -> Any:
     }
     for fault, keys in misfits.items():
         if keys:
-            raise _cannot_load(name, f"{len(keys)} of its tensors are {fault}, such as {min(keys)}")
+            raise ValueError(f"{len(keys)} tensors of {name} are {fault}, such as {min(keys)}")
     return model
 
 
-def load_team(
-    settings: Settings, sandbox: Sandbox | None = None, task: Task = MATHS, *, training: bool = True
-) -> Team:
-    """The agents and limits that `settings` name. `sandbox` is the tool of a task that has none."""
-    if isinstance(sandbox, Task):
-        raise TypeError("load_team's second argument is a Sandbox: write task=...")
-    transformers.logging.disable_progress_bar()
-    device = machine.pick_device(settings.device)
-    bf16 = settings.bf16 and machine.has_bf16(device)
-    trains_every_weight = training and not settings.lora
-    dtype = torch.bfloat16 if bf16 and not trains_every_weight else torch.float32
+@torch.no_grad()
+def _sampler_agrees(agent: Agent, name: str) -> bool:
+    """The start-up check: on this device and in this dtype, does our cache equal transformers?"""
+    model = agent.model
+    text = random.Random(0).choices(range(min(agent.vocab_size, model.config.vocab_size)), k=255)
+    # Kernels work in tiles of 64, and may slip on a last tile of one. 255 outgrows a cache's width.
+    prompts = [text[:length] for length in (3, 65, 129, 255)] * 2
+    try:
+        with agent.autocast():
+            samples = generate(model, prompts, max_new_tokens=4, max_length=512, pack_tokens=1)
+            gaps, rounding = [], []
+            for prompt, sample in zip(prompts, samples):
+                exact = _last_logprobs(model, prompt + sample.ids, shift=0)
+                gaps.append(exact - exact.new_tensor(sample.logprobs))
+                # RoPE depends only on distances, so shifted positions change only the rounding.
+                rounding.append(exact - _last_logprobs(model, prompt + sample.ids, shift=37))
+        gap = torch.cat(gaps).abs().mean()
+        if gap <= 4 * torch.cat(rounding).abs().mean() + (0.02 if agent.bf16 else 1e-3):
+            return True
+        fault = f"its log-probs differ by {gap:.2g}"
+    except RuntimeError as error:
+        fault = f"it raised {error!r:.200}"
+    print(f"Our sampler failed its check, so {name} takes the slow path: {fault}.", file=sys.stderr)
+    return False
 
-    torch.manual_seed(settings.seed)
-    agents: list[Agent] = []
-    bases: dict[str, Any] = {}
-    for name in names_in(settings):
-        config, tokenizer = describe(name)
-        if name not in bases or trains_every_weight:
-            bases[name] = _load_weights(name, config, dtype).to(device).eval()
-        model = bases[name]
-        if training and settings.lora:
-            model = _with_adapters(model, settings.lora)
-        agent = Agent(model, tokenizer, bf16=bf16, thinking=settings.thinking)
-        was_checked = agents and name == settings.model  # the Helper starts as the Reasoner's twin
-        agent.fast = agents[0].fast if was_checked else gate.passes(agent, name, settings, training)
-        agents.append(agent)
 
-    # A Team's limits, such as `context`, are the settings of the same names.
-    names = {field.name for field in fields(Team)}
-    limits: Any = {name: value for name, value in vars(settings).items() if name in names}
-    limits["helper"] = agents[-1] if settings.mode == "msarl" else None  # not its name
-    team = Team(reasoner=agents[0], sandbox=sandbox, task=task_for(settings, task), **limits)
-    return team.without_tool() if settings.mode == "cot" else team
+def _last_logprobs(model: Any, ids: list[int], shift: int) -> Tensor:
+    row = torch.tensor([ids], device=model.device)
+    positions = torch.arange(len(ids), device=model.device)[None] + shift
+    logits = model(row, position_ids=positions, logits_to_keep=5).logits[0, :-1]
+    return logits.float().log_softmax(-1).gather(1, row.T[-4:])[:, 0]
+
+
+class LoRA(nn.Module):
+    """y = W x + B A x, with W frozen. B starts at zero, so training starts from the base model."""
+
+    def __init__(self, base: Any, rank: int) -> None:
+        super().__init__()
+        self.base, self.flipped = base, isinstance(base, Conv1D)  # GPT-2's layer stores W^T
+        outputs, inputs = (base.weight.T if self.flipped else base.weight).shape
+        a = torch.empty(rank, inputs, device=base.weight.device)
+        self.a = nn.Parameter(a.uniform_(-1 / math.sqrt(inputs), 1 / math.sqrt(inputs)))
+        self.b = nn.Parameter(a.new_zeros(outputs, rank))
+
+    def forward(self, x: Tensor) -> Tensor:
+        rows = x.reshape(-1, x.shape[-1])
+        frozen = self.base.weight if self.flipped else self.base.weight.T
+        # addmm rounds once. In bf16, a small change would vanish if added to a rounded W x.
+        y = torch.addmm(rows @ self.a.T @ self.b.T, rows, frozen).unflatten(0, x.shape[:-1])
+        return y if self.bias is None else y + self.bias.to(y.dtype)
+
+    @property
+    def weight(self) -> Tensor:
+        """W + B A in fp32: for saving, and for models that read a layer instead of calling it."""
+        change = self.b @ self.a
+        return self.base.weight.float() + (change.T if self.flipped else change)
+
+    bias = property(lambda self: self.base.bias)
+
+
+def _with_adapters(base: Any, rank: int) -> Any:
+    """A model with adapters of its own, whose frozen weights are the very tensors of `base`."""
+    shared = {id(weight): weight for weight in base.parameters()}
+    model = copy.deepcopy(base.requires_grad_(False), memo=shared)
+    for parent in list(_layers_of(model).modules()):
+        for name, child in list(parent.named_children()):
+            if isinstance(child, nn.Linear | Conv1D) and "Router" not in type(child).__name__:
+                setattr(parent, name, LoRA(child, rank))
+    return model
+
+
+def _layers_of(model: Any) -> Any:
+    """The stack of layers, whatever the family calls it: the list that holds the most weights."""
+    lists = [part for part in model.get_decoder().modules() if isinstance(part, nn.ModuleList)]
+    return max(lists, key=lambda part: sum(map(torch.numel, part.parameters())))
 
 
 @torch.no_grad()
-def plain_weights(agent: Agent) -> dict[str, Tensor]:
-    """In fp32 on the CPU, under transformers' names, with any adapters merged."""
+def save_agent(agent: Agent, folder: Path) -> None:
+    """A plain transformers model for `from_pretrained`: in fp32, with any adapters merged."""
     model, weights = agent.model, {}
-    saved = model.state_dict()  # it names the buffers that belong in a checkpoint
-    for name, weight in [*model.named_parameters(), *model.named_buffers()]:
+    for name, weight in model.state_dict().items():
         dtype = torch.float32 if weight.is_floating_point() else weight.dtype
-        if name in saved:
-            weights[name.replace(".base.", ".")] = weight.to("cpu", dtype)
+        weights[name.replace(".base.", ".")] = weight.to("cpu", dtype)
     for name, module in model.named_modules():
         if isinstance(module, LoRA):
             del weights[f"{name}.a"], weights[f"{name}.b"]
-            weights[f"{name}.weight"] = module.merged().cpu()
-    return weights
-
-
-def save_agent(agent: Agent, folder: Path) -> None:
-    """A plain transformers model, for `from_pretrained`."""
-    config = copy.deepcopy(agent.model.config)
+            weights[f"{name}.weight"] = module.weight.cpu()
+    for name in model.all_tied_weights_keys:
+        del weights[name]
     with torch.device("meta"):
-        plain = AutoModelForCausalLM.from_config(config, dtype=torch.float32)
-    plain.generation_config = agent.model.generation_config
-    plain.save_pretrained(folder, state_dict=plain_weights(agent))
+        plain = AutoModelForCausalLM.from_config(copy.deepcopy(model.config), dtype=torch.float32)
+    plain.generation_config = transformers.GenerationConfig(eos_token_id=sorted(agent.stop_ids))
+    plain.save_pretrained(folder, state_dict=weights)
     agent.tokenizer.save_pretrained(folder)

@@ -1,135 +1,304 @@
-"""What a run says about itself: its log, its warnings, and its before and after."""
+"""Showing what happened: why rollouts fail, a page for one run, and a table for many."""
 
-from dataclasses import replace
-from statistics import fmean
+import math
+import re
+from collections import defaultdict
+from collections.abc import Sequence
+from importlib.util import find_spec
+from pathlib import Path
+from statistics import fmean, stdev
 from typing import Any
 
-from tqdm import tqdm
+import jinja2
 
-from data import Problem
-from msarl_kit import alarms, folders, pictures
-from msarl_kit.display import chunks, notice, progress, show, show_trees, table
-from msarl_kit.runs import Run
-from msarl_kit.scores import by_level, figures, mean, paired
-from msarl_kit.settings import tree_shape
-from msarl_kit.task import rewards_of
-from rollout import Leaf, Row, Team, rollout
+from grade import equivalent
+from msarl_kit import folders
+from msarl_kit.folders import Record
+from msarl_kit.settings import Settings
+from rollout import CUT, Leaf
 
-_ROWS_A_BATCH = 512  # the cache bounds the memory; this only makes the bar move
-
-
-def answer(team: Team, problems: list[Problem], samples: int = 1) -> list[Leaf]:
-    """`samples` independent trajectories for each problem."""
-    leaves = []
-    batches = chunks(problems, max(1, _ROWS_A_BATCH // samples))
-    for batch in progress(batches, "evaluating", leave=False, delay=2):
-        leaves += rollout(team, batch, m=samples)
-    return leaves
-
-
-def answer_greedily(team: Team, problems: list[Problem]) -> list[Leaf]:
-    """A graded leaf for each problem, from the likeliest token at every step."""
-    return answer(replace(team, temperature=0.0), problems)
+CAUSES = {  # and what to try
+    "ran out of tokens": "a larger --turn-tokens or --context",
+    "gave no answer": "more --warm-steps, on transcripts that end on an answer",
+    "made no call": "more --warm-steps, on transcripts that make calls",
+    "tool failed": "a larger --timeout or more --warm-steps, once you have read the errors",
+    "output was cut": "a larger --context, or a tool that prints less",
+    "Helper lost it": "more --helper-warm-steps or --helper-tokens",
+    "Reasoner lost it": "more --warm-steps",
+    "output lacked it": "more --steps, a larger --m or a larger --model",
+    "judged wrong": "more --steps or a larger --model",
+}
+_CURVES = ["accuracy", "helper_accuracy", "tool_calls", "reasoner_entropy"]
 
 
-def log_step(run: Run, team: Team, leaves: list[Leaf], health: dict[str, dict[str, float]]) -> None:
-    m, n = tree_shape(run.settings)
-    row = figures(leaves) | {"reward": fmean(leaf.reward for leaf in leaves)}
-    row |= _group_figures("reasoner", chunks([leaf.reasoner for leaf in leaves], m * n))
-    if team.helper:
-        forks = [siblings for siblings in chunks(leaves, n) if siblings[0].helper]
-        row |= _group_figures("helper", list(map(_helper_rows, forks)))
-        row["helper_equal_texts"] = mean(list(map(_said_the_same, forks)))
-    for name, values in health.items():
-        row |= {f"{name}_{key}": value for key, value in values.items()}
-    row |= {f"seconds_{phase}": seconds for phase, seconds in team.seconds.items()}
-    team.seconds.clear()
-    run.record("train", row)
-    # Reward hacking shows in what is written, and not in the metrics.
-    folders.write_text(run.folder / f"trees/step_{run.step}.txt", show_trees(leaves, m, n, count=3))
-
-    if run.bar is not None:
-        keys = [
-            key for key in ("accuracy", "helper_accuracy", "tool_calls") if row[key] is not None
-        ]
-        run.bar.set_postfix({key: f"{row[key]:.2f}" for key in keys}, refresh=False)
-    alarms.check(run.log, run.settings)
+def cause_of(leaf: Record) -> str | None:
+    """Why a saved leaf failed: the first of `CAUSES` that applies."""
+    if leaf["correct"]:
+        return None
+    speakers = [who for who, _ in leaf["turns"]]
+    in_output = held(leaf, "tool")
+    applies = [
+        leaf["truncated"],
+        leaf["answer"] is None,
+        not leaf["calls"],
+        leaf.get("tool_errors"),
+        not in_output and any(CUT in text for _, text in leaf["turns"]),
+        in_output and "helper" in speakers and not held(leaf, "helper"),
+        in_output or held(leaf, "helper"),
+        leaf["gold"],
+        True,  # there is no ground truth to look for
+    ]
+    return next(cause for cause, does in zip(CAUSES, applies) if does)
 
 
-def _helper_rows(siblings: list[Leaf]) -> list[Row]:
-    return [row for leaf in siblings for row in leaf.helper]
+def held(leaf: Record, speaker: str) -> bool:
+    """Did a speaker's text hold the answer? 5 is in "x = 5.0", and not in "25", "5.5" or "-5"."""
+    text = "\n".join(text for who, text in leaf["turns"] if who == speaker)
+    text = re.sub(r"\b\d{1,9}\.\d{12,}", lambda noisy: str(round(float(noisy[0]), 9)), text)
+    for truth in filter(None, [leaf["gold"], *leaf.get("alternatives", ())]):
+        whole = rf"(?i)(?<![\w.-]){re.escape(truth)}(\.0+)?(?!\w|\.\d)"
+        if re.search(whole, text) or equivalent(text.rpartition("\n")[2], truth):
+            return True
+    return False
 
 
-def _said_the_same(siblings: list[Leaf]) -> bool:
-    return len({leaf.turns[2].text for leaf in siblings}) == 1  # after the call and its output
+def _advice(row: Record) -> str:
+    counts = {cause: row.get(f"failures/{cause}", 0) for cause in CAUSES}
+    cause = max(counts, key=counts.__getitem__)
+    if 2 * counts[cause] <= sum(counts.values()):
+        return ""
+    return f'Most failures are "{cause}": try {CAUSES[cause]}.'
 
 
-def _group_figures(name: str, groups: list[list[Row]]) -> dict[str, float | None]:
-    equal, logprobs = [], []
-    for group in groups:
-        equal.append(not any(any(row.advantages) for row in group))
-        for row in group:
-            logprobs += row.logprobs
-    return {f"{name}_equal_groups": mean(equal), f"{name}_entropy": mean([-p for p in logprobs])}
+# ---- Text ----
 
 
-def log_evaluation(run: Run, team: Team, answers: list[Leaf], sampled: list[Leaf]) -> None:
-    """Save the greedy `answers`, write the `sampled` trees out for reading, and draw the curves."""
-    m, n = tree_shape(run.settings)
-    stem = run.folder / f"eval/step_{run.step}"
-    folders.save_trajectories(stem.with_suffix(".jsonl"), answers)
-    folders.write_text(stem.with_suffix(".txt"), show_trees(sampled, m, n, count=4))
-    for leaf, earned in zip(answers, rewards_of(answers, run.reward)):
-        leaf.reward = earned
-    run.keep_answers(answers)
-
-    team.seconds.clear()
-    row = figures(answers) | {"reward": fmean(leaf.reward for leaf in answers)}
-    for level, members in by_level(folders.read_rows(stem.with_suffix(".jsonl"))).items():
-        row[f"accuracy/{level}"], row[f"tool_calls/{level}"] = _accuracy_and_calls(members)
-    run.record("eval", row)
-    line = f"held-out accuracy {row['accuracy']:.1%}, {row['tool_calls']:.2f} tool calls"
-    if row["reward"] != row["accuracy"]:
-        line += f", reward {row['reward']:.3f}"
-    if row["helper_accuracy"] is not None:
-        line += f", {row['helper_accuracy']:.1%} where the output held the answer"
-    tqdm.write(f"step {run.step}: {line}")
-    if run.step == 0 and team.environment and not any(leaf.calls for leaf in answers + sampled):
-        notice(
-            "The Reasoner never called the tool, so RL cannot teach it or a Helper. Give it more "
-            "--warm-steps, on --warm-data whose transcripts make calls (for maths, tora_gsm8k)."
-        )
-    pictures.curves([run.folder], run.folder / "curves.png")
+def chunks(items: Sequence[Any], size: int) -> list[Any]:
+    return [items[start : start + size] for start in range(0, len(items), size)]
 
 
-def _accuracy_and_calls(rows: list[dict[str, Any]]) -> tuple[float, float]:
-    return fmean(row["correct"] for row in rows), fmean(row["calls"] for row in rows)
+def printable(text: str) -> str:
+    """Control characters spelt out, so that no question or output can steer the terminal."""
+    controls = r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]"
+    return re.sub(controls, lambda match: ascii(match[0])[1:-1], text)
 
 
-def finish(run: Run) -> None:
-    """Print the before and after, with one whole trajectory."""
-    paths = [run.folder / f"eval/step_{step}.jsonl" for step in (0, run.step)]
-    if all(path.exists() for path in paths):
-        before, after = map(folders.read_rows, paths)
-        _, best = max(zip(before, after), key=_shows_progress)
-        turns = [("question", best["question"]), *best["turns"], ("truth", best["gold"])]
-        print(f"\n{show(turns)}\n")
-        lines = [["held out", "problems", "before RL", "calls", f"after {run.step} steps", "calls"]]
-        earlier = by_level(before) | {"all": before}
-        for level, rows in (by_level(after) | {"all": after}).items():
-            lines.append([level, str(len(rows))])
-            for accuracy, calls in map(_accuracy_and_calls, (earlier[level], rows)):
-                lines[-1] += [f"{accuracy:.1%}", f"{calls:.2f}"]
-        print(table(lines))
-        gain, low, high = paired(before, after)
-        print(f"Change: {gain:+.1f} points (paired 95% interval {low:+.1f} to {high:+.1f})")
-    picture = run.folder / "curves.png"
-    if picture.exists() or pictures.curves([run.folder], picture):
-        print(f"Curves: {picture}")
-    else:
-        notice(pictures.NEEDS_MATPLOTLIB)
+def table(lines: list[list[str]]) -> str:
+    """In Markdown, with its columns lined up."""
+    widths = [max(3, *map(len, column)) for column in zip(*lines)]
+    rows = []
+    for line in (lines[0], ["-" * width for width in widths], *lines[1:]):
+        cells = [cell.replace("|", "\\|").replace("\n", " ") for cell in line]
+        rows.append(f"| {' | '.join(map(str.ljust, cells, widths))} |")
+    return printable("\n".join(rows))
 
 
-def _shows_progress(pair: tuple[dict[str, Any], dict[str, Any]]) -> tuple[bool, int, bool]:
-    before, after = pair
-    return after["correct"], after["calls"], not before["correct"]
+def show(turns: Sequence[Sequence[str]]) -> str:
+    """Turns of text, with who wrote each in the margin."""
+    lines = []
+    for who, text in turns:
+        lines += [f"{who:>9} | {line}" for line in printable(text).split("\n")]
+    return "\n".join(lines)
+
+
+def line_for(row: Record) -> str:
+    kind = "held-out" if row["split"] == "eval" else "training"
+    figures = f"{kind} accuracy {row['accuracy']:.1%}, {row['tool_calls']:.2f} calls"
+    is_hopeless = kind == "held-out" and row["accuracy"] < 0.05
+    return f"step {row['step']}: {figures}. {_advice(row) if is_hopeless else ''}".strip()
+
+
+def difference(values: Sequence[float]) -> tuple[float, float]:
+    """The mean of per-problem differences (-1 to 1), and the half-width of its 95% interval."""
+    usual = 1.96 * stdev(values) / math.sqrt(len(values)) if len(values) > 1 else 1.0
+    # Nine zeros have no spread, and prove little: one sample in 20 misses a kind this common.
+    return fmean(values), max(usual, 1 - 0.05 ** (1 / len(values)))
+
+
+def by_level(leaves: list[Record]) -> Record:
+    """Accuracy and calls for each of the problems' levels, if there are a few to compare."""
+    levels, row = sorted({leaf["level"] for leaf in leaves} - {""}), {}
+    for level in levels if 2 <= len(levels) <= 10 else []:
+        members = [leaf for leaf in leaves if leaf["level"] == level]
+        row[f"accuracy/{level}"] = fmean(leaf["correct"] for leaf in members)
+        row[f"tool_calls/{level}"] = fmean(leaf["calls"] for leaf in members)
+    return row
+
+
+# ---- One run ----
+
+
+def trees_to_keep(leaves: list[Leaf], settings: Settings) -> list[Record]:
+    """The leaves of a step's two most varied trees, with the advantage of each turn's tokens."""
+    trees = chunks(leaves, math.prod(settings.tree_shape))
+    trees.sort(key=lambda tree: -stdev(leaf.reward for leaf in tree))
+    kept = []
+    for leaf in sum(trees[:2], []):
+        reasoner = leaf.reasoner.advantages or [0.0]
+        helper = sum(leaf.helper[0].advantages[:1]) if leaf.helper else None
+        later = [{"reasoner": reasoner[-1], "helper": helper}.get(who) for who, _ in leaf.turns[1:]]
+        advantages = [reasoner[0], *later]
+        kept.append(folders.of_leaf(leaf) | {"reward": leaf.reward, "advantages": advantages})
+    return kept
+
+
+def _read(folder: Path) -> Record:
+    """A run's record and log, with its evaluations `before` and `after`, which share one task."""
+    run = folders.describe(folder) | {"log": folders.read_rows(folder / "metrics.jsonl")}
+    evaluations = {row["step"]: row for row in run["log"] if row["split"] == "eval"}
+    if run["baseline"] not in evaluations:
+        raise ValueError(f"{folder} has not been evaluated yet")
+    return run | {"before": evaluations[run["baseline"]], "after": evaluations[max(evaluations)]}
+
+
+def _outcome(folder: Path) -> Record:
+    """`_read`, with the held-out answers in pairs, and the tables that sum them up."""
+    run = _read(folder)
+    first, last = run["before"], run["after"]
+    before = folders.read_rows(folder / f"eval/step_{first['step']}.jsonl")
+    after = folders.read_rows(folder / f"eval/step_{last['step']}.jsonl")
+    pairs = [(old, new) for old, new in zip(before, after) if old["question"] == new["question"]]
+    start = f"step {first['step']}" if first["step"] else "before RL"
+    end = f"after {last['step']} steps"
+
+    levels = [["held out", start, "calls", end, "calls"]]
+    for key in [key for key in first if key.startswith("accuracy/") and key in last] + ["accuracy"]:
+        levels.append([key.partition("/")[2] or "all"])
+        for row in (first, last):
+            calls = row[key.replace("accuracy", "tool_calls", 1)]
+            levels[-1] += [f"{row[key]:.1%}", f"{calls:.2f}"]
+
+    causes = [["why it failed", start, end]]
+    then, now = list(map(cause_of, before)), list(map(cause_of, after))
+    for cause in CAUSES:
+        if cause in then + now:
+            causes.append([cause, str(then.count(cause)), str(now.count(cause))])
+
+    if pairs and first is not last:
+        gains = [new["correct"] - old["correct"] for old, new in pairs]
+        gain, margin = (100 * value for value in difference(gains))
+        interval = f"paired 95% interval {gain - margin:+.1f} to {gain + margin:+.1f}"
+        counts = f"{gains.count(1)} fixed and {gains.count(-1)} broken"
+        run["change"] = f"Change: {gain:+.1f} points ({interval}), with {counts}."
+    return run | dict(pairs=pairs, levels=levels, causes=causes, advice=_advice(last))
+
+
+def summary(folder: Path) -> str:
+    """What a run prints at its end, beginning with an answer that RL fixed if there is one."""
+    run = _outcome(folder)
+    parts = [table(run["levels"]), run.get("change"), table(run["causes"]), run["advice"]]
+    if run["pairs"]:
+        _, new = max(run["pairs"], key=lambda pair: (pair[1]["correct"], not pair[0]["correct"]))
+        turns = [("question", new["question"]), *new["turns"], ("truth", new["gold"])]
+        parts.insert(0, show(turns))
+    if not find_spec("matplotlib"):
+        parts.append("For curves.png, pip install matplotlib.")
+    return "\n\n".join(["", *filter(None, parts), f"Open {folder / 'report.html'} to see why."])
+
+
+def write_page(folder: Path) -> None:
+    run = _outcome(folder)
+    groups: Record = {name: defaultdict(list) for name in ("Fixed", "Broken", "Still wrong")}
+    for old, new in run["pairs"]:
+        if not (old["correct"] and new["correct"]):
+            name = "Fixed" if new["correct"] else "Broken" if old["correct"] else "Still wrong"
+            groups[name][cause_of(new) or cause_of(old)].append((old, new))
+    trees = {}
+    for step in sorted({1, run["after"]["step"]}):
+        saved = folders.read_rows(folder / f"trees/step_{step}.jsonl")
+        m, n = Settings(**run["settings"]).tree_shape
+        trees[step] = [chunks(tree, n) for tree in chunks(saved, m * n)]
+    as_text = folder / f"eval/step_{run['after']['step']}.txt"  # trees, before format 4
+    run["text_trees"] = as_text.read_text(errors="replace") if as_text.exists() else ""
+
+    source = Path(__file__).with_name("report.html").read_text(encoding="utf-8")
+    template = jinja2.Template(source, autoescape=True, trim_blocks=True, lstrip_blocks=True)
+    page = template.render(run, name=folder.name, groups=groups, trees=trees, curves=_CURVES)
+    folders.write_text(folder / "report.html", printable(page))
+
+
+# ---- Many runs ----
+
+
+def _arms(run_folders: list[Path]) -> dict[str, list[Record]]:
+    """Runs that differ only by seed, each arm under a name that says what sets it apart."""
+    arms: list[tuple[Record, list[Record]]] = []
+    for folder in run_folders:
+        run = _read(folder)
+        traits = run["settings"] | {"task": run["task"], "reward": run["reward"], "seed": None}
+        traits["code"] = sorted({code["source"] for code in run["code"]})
+        seeds = [its_runs for its_traits, its_runs in arms if its_traits == traits]
+        if not seeds or any(each["settings"] == run["settings"] for each in seeds[-1]):
+            seeds.append([])  # a seed that is run twice cannot be told apart by its settings
+            arms.append((traits, seeds[-1]))
+        seeds[-1].append(run | {"folder": folder})
+
+    named: dict[str, list[Record]] = {}
+    for traits, runs in arms:
+        parts = []
+        for key, value in traits.items():
+            if 2 * sum(other[key] == value for other, _ in arms) <= len(arms):
+                parts.append(f"{key}={_shown(key, value, runs[0])}")
+        name = ", ".join(parts) or traits["preset"] or "usual"
+        named[f"{name} ({runs[0]['folder']})" if name in named else name] = runs
+    return named
+
+
+def _shown(trait: str, value: Any, run: Record) -> str:
+    if trait != "code":
+        return run["folder"].name if trait == "task" else value
+    code = run["code"][-1] if run["code"] else {"version": "1"}
+    return code.get("commit", code["version"]) + (" edited" if code.get("edited") else "")
+
+
+def compare(run_folders: list[Path]) -> str:
+    """Each cell has an arm's mean, and then each seed's figure."""
+    lines = [["arm", "seeds", "before RL, %", "after, %", "calls before", "calls after"]]
+    for name, runs in _arms(run_folders).items():
+        lines.append([name, ", ".join(str(run["settings"]["seed"]) for run in runs)])
+        for key, scale, digits in (("accuracy", 100, 1), ("tool_calls", 1, 2)):
+            for when in ("before", "after"):
+                values = [scale * run[when][key] for run in runs]
+                each = ", ".join(f"{value:.{digits}f}" for value in values)
+                lines[-1].append(f"{fmean(values):.{digits}f} ({each})" if runs[1:] else each)
+    return table(lines)
+
+
+def _figure(width: float, height: float) -> Any:
+    from matplotlib.figure import Figure
+
+    return Figure(figsize=(width, height), dpi=110, layout="constrained")
+
+
+def draw(run_folders: list[Path], path: Path) -> None:
+    """Each arm's mean, in a band from its lowest seed to its highest."""
+    if not find_spec("matplotlib"):
+        return
+    figure, arms = _figure(13, 3.8), _arms(run_folders)
+    for panel, key in zip(figure.subplots(1, len(_CURVES)), _CURVES):
+        panel.set(title=key.replace("_", " "), xlabel="RL step")
+        for number, runs in enumerate(arms.values()):
+            for split, style in (("eval", dict(marker="o")), ("train", dict(alpha=0.4))):
+                by_step = defaultdict(list)
+                for row in sum((run["log"] for run in runs), []):
+                    if row["split"] == split and row.get(key) is not None:
+                        by_step[row["step"]].append(row[key])
+                steps, seeds, colour = list(by_step), by_step.values(), f"C{number}"
+                panel.plot(steps, list(map(fmean, seeds)), color=colour, **style)
+                low, high = list(map(min, seeds)), list(map(max, seeds))
+                panel.fill_between(steps, low, high, color=colour, alpha=0.15, linewidth=0)
+    labels = [name.replace("$", r"\$") for name in arms]  # $...$ would be a formula
+    title = "dots: held out; faint: training; bands: the range of the seeds"
+    figure.legend(panel.lines[::2], labels, title=title, loc="outside lower center", ncols=2)
+    figure.savefig(path)
+
+
+def draw_gaps(rows: dict[str, Record], path: Path) -> None:
+    """The pilot study's gap in each bin."""
+    if find_spec("matplotlib"):
+        panel = _figure(6, 3.2).subplots()
+        gaps = [100 * row["gap"] for row in rows.values()]
+        margins = [100 * (row["gap"] - row["95% interval"][0]) for row in rows.values()]
+        panel.bar([name.replace("$", r"\$") for name in rows], gaps, yerr=margins, capsize=4)
+        panel.set(ylabel="r_code - r_only, points", title="With paired 95% intervals")
+        panel.figure.savefig(path)

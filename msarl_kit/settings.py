@@ -7,11 +7,9 @@ from functools import partial
 from typing import Any, Literal, get_args, get_origin
 
 from data import Problem
-from msarl_kit import places
-from rollout import MATHS, Task
 
 Source = str | list[Problem]  # a data set's name, a file, or the problems themselves
-BUILTIN_TASKS = {"maths": MATHS, "places": places.TASK}
+_QWEN = "Qwen/Qwen2.5-Math-1.5B-Instruct"
 
 
 def _setting(group: str, default: Any, help: str, zero: bool = False, free: bool = False) -> Any:
@@ -32,10 +30,8 @@ _output = partial(_setting, "evaluation and checkpoints")
 class Settings:
     """Each field is also a flag. The defaults are the `paper` preset."""
 
-    # Models and files may move, since a run knows them by their contents.
-    model: str = _common(
-        "Qwen/Qwen2.5-Math-1.5B-Instruct", "the Reasoner: a Hub name, a folder, or 'toy'", free=True
-    )
+    preset: str = _common("", "tiny, smol, places or paper: the other flags' defaults", free=True)
+    model: str = _common(_QWEN, "the Reasoner: a Hub name, a folder, or 'toy'", free=True)
     train_data: Source = _common("math_train", "a data set's name, or a problem file", free=True)
     eval_data: Source = _common("math500", "held-out problems, answered greedily", free=True)
     mode: Literal["msarl", "tool", "cot"] = _common(
@@ -74,90 +70,84 @@ class Settings:
     clip_high: float = _update(0.0, "how far it may go above 1; 0 means --clip", zero=True)
     updates: int = _update(1, "optimiser steps on each batch; the clip acts from the second")
 
-    warm_data: Source = _warm(
-        "", "problems with transcripts; without them, the Helper imitates the lone Reasoner"
-    )
+    warm_data: Source = _warm("", "worked examples; with none, the Helper imitates the Reasoner")
     warm_steps: int = _warm(0, "the Reasoner's SFT steps", zero=True)
     helper_warm_steps: int = _warm(30, "the Helper's SFT steps", zero=True)
     warm_batch: int = _warm(16, "examples in each SFT step")
     warm_lr: float = _warm(1e-5, "the peak SFT learning rate")
 
-    # These are free, or a run could not move to another machine.
     device: str = _machine("auto", "cpu, cuda, or auto", free=True)
-    bf16: bool = _machine(True, "compute in bfloat16 if the hardware has it")
-    fast: bool = _machine(True, "--no-fast uses the model's own forward pass and cache", free=True)
+    bf16: bool = _machine(True, "compute in bfloat16, if the hardware has it")
+    fast: bool = _machine(True, "--no-fast: transformers' sampler, and no prefix trees", free=True)
     cache_tokens: int = _machine(2**19, "the KV cache's size; prompts wait for room", free=True)
     pack_tokens: int = _machine(4096, "tokens in a forward pass, or micro-batch", free=True)
     recompute: bool = _machine(True, "save memory by activation checkpointing", free=True)
 
     eval_size: int = _output(1000, "evaluate on a fixed sample of at most this many problems")
     eval_every: int = _output(50, "steps between evaluations; 0: first and last only", zero=True)
-    save_every: int = _output(
-        20, "steps between checkpoints; 0: first and last only", zero=True, free=True
-    )
+    save_every: int = _output(20, "the same for checkpoints", zero=True, free=True)
     tensorboard: bool = _output(False, "also log to event files in the run folder", free=True)
+
+    @property
+    def tree_shape(self) -> tuple[int, int]:
+        """With one agent nothing forks, so as many leaves are independent rollouts: plain GRPO."""
+        return (self.m, self.n) if self.mode == "msarl" else (self.m * self.n, 1)
+
+    @property
+    def learners(self) -> dict[str, str]:
+        """The agents that have weights of their own, and the model that each starts from."""
+        if self.mode == "msarl" and not self.shared:
+            return {"reasoner": self.model, "helper": self.helper or self.model}
+        return {"reasoner": self.model}
 
 
 # fmt: off
+_SMALL = dict(
+    model="HuggingFaceTB/SmolLM2-135M-Instruct", top_p=1.0, warm_batch=4, warm_lr=2e-4,
+    cache_tokens=2**16, pack_tokens=512, recompute=False,
+)
 PRESETS: dict[str, dict[str, Any]] = {
     "paper": {},
-    "smol": dict(
-        model="HuggingFaceTB/SmolLM2-135M-Instruct",
-        train_data="svamp_train", eval_data="svamp_test",
-        questions=8, m=8, n=2,
-        turn_tokens=256, helper_tokens=32, context=768, timeout=2.0,
-        steps=20, lr=3e-5, helper_lr=3e-5,
-        warm_data="tora_gsm8k", warm_steps=40, helper_warm_steps=10, warm_batch=8, warm_lr=2e-4,
-        cache_tokens=2**15, pack_tokens=2048, recompute=False, eval_every=0, save_every=10,
+    "smol": _SMALL | dict(
+        train_data="mawps_train", eval_data="mawps_test", warm_data="mawps_examples",
+        questions=32, m=8, n=2, temperature=1.2, turn_tokens=64, helper_tokens=24, context=1024,
+        steps=30, lr=3e-5, helper_lr=1e-5, warm_steps=20, helper_warm_steps=10,
+        divide_by_std=False, timeout=2.0, eval_every=0, save_every=10,
     ),
-    "places": places.SETTINGS,
-    "tiny": dict(
-        model="toy", train_data="toy_train", eval_data="toy_test",
-        questions=16, m=4, n=4, temperature=1.0, top_p=1.0,
-        turn_tokens=40, helper_tokens=20, context=256, timeout=2.0,
-        steps=60, lr=4e-4, helper_lr=4e-4,
-        warm_data="toy_train", warm_steps=1000, helper_warm_steps=1000, warm_batch=8, warm_lr=6e-3,
-        bf16=False, cache_tokens=2**16, pack_tokens=200, recompute=False,
-        eval_every=20, save_every=50,
+    "places": _SMALL | dict(
+        train_data="places_train", eval_data="places_test", warm_data="places_examples",
+        questions=12, m=4, n=2, temperature=1.0, turn_tokens=32, helper_tokens=12, context=1536,
+        steps=16, lr=1.5e-5, helper_lr=3e-5, warm_steps=24, helper_warm_steps=12,
+        builtin_task="places", max_calls=3, eval_every=8, save_every=4,
+    ),
+    "tiny": _SMALL | dict(
+        model="toy", train_data="toy_train", eval_data="toy_test", warm_data="toy_train",
+        questions=16, m=4, n=4, temperature=1.0, turn_tokens=40, helper_tokens=20, context=256,
+        steps=60, lr=4e-4, helper_lr=4e-4, warm_steps=1000, helper_warm_steps=1000, warm_batch=8,
+        warm_lr=6e-3, timeout=2.0, bf16=False, pack_tokens=200, eval_every=20, save_every=50,
     ),
 }
 # fmt: on
 
 
 def preset(name: str, **changes: Any) -> Settings:
-    """The settings of `tiny`, `places`, `smol` or `paper`, with some fields changed."""
+    """The settings of `tiny`, `smol`, `places` or `paper`, with some fields changed."""
     if name not in PRESETS:
         raise ValueError(f"unknown preset {name!r}: choose from {', '.join(PRESETS)}")
-    settings = Settings(**PRESETS[name])
-    if changes.get("lora"):  # adapters start at zero, and need a larger rate
+    settings = replace(Settings(preset=name, **PRESETS[name]), **changes)
+    derived: dict[str, Any] = {}
+    if settings.lora:  # adapters start at zero, and need a larger rate
         for key in ("lr", "helper_lr", "warm_lr"):
             rate = getattr(settings, key)
-            changes.setdefault(key, max(rate, min(20 * rate, 1e-3)))
-    if changes.get("mode", "msarl") != "msarl" and settings.warm_steps:
-        # A lone agent gets as many supervised steps as two have between them.
-        changes.setdefault("warm_steps", settings.warm_steps + settings.helper_warm_steps)
-    return replace(settings, **changes)
-
-
-def tree_shape(settings: Settings) -> tuple[int, int]:
-    """With one agent nothing forks, so as many leaves are independent rollouts: plain GRPO."""
-    if settings.mode == "msarl":
-        return settings.m, settings.n
-    return settings.m * settings.n, 1
-
-
-def task_for(settings: Settings, task: Task) -> Task:
-    """`MATHS` is every argument's default, so it gives way to the task that a preset names."""
-    return BUILTIN_TASKS[settings.builtin_task] if task is MATHS else task
+            derived[key] = max(rate, min(20 * rate, 1e-3))
+    if settings.mode != "msarl" and settings.warm_steps:  # as much SFT as two agents get
+        derived["warm_steps"] = settings.warm_steps + settings.helper_warm_steps
+    return replace(settings, **derived | changes)
 
 
 def seed_for(*parts: object) -> int:
     """A number that stands for these values, and is the same in every process."""
     return int.from_bytes(hashlib.sha256(repr(parts).encode()).digest()[:7], "big")
-
-
-def choices_of(setting: Any) -> tuple[str, ...]:
-    return get_args(setting.type) if get_origin(setting.type) is Literal else ()
 
 
 def flag(name: str) -> str:
@@ -168,41 +158,27 @@ def check(settings: Settings, training: bool = True) -> None:
     """Refuse a value that makes no sense, by the name of its flag."""
     for setting in fields(settings):
         name, value = flag(setting.name), getattr(settings, setting.name)
-        choices = choices_of(setting)
-        if choices and value not in choices:
-            raise ValueError(f"{name} must be one of {', '.join(choices)}, not {value!r}")
-        may_be_greedy = setting.name == "temperature" and not training
-        may_be_zero = setting.metadata["zero"] or may_be_greedy
-        is_number = setting.type in (int, float)
-        if is_number and not (0 < value < math.inf or (may_be_zero and value == 0)):
-            least = "0 or more" if may_be_zero else "more than 0"
-            raise ValueError(f"{name} must be {least}, not {value}")
+        if get_origin(setting.type) is Literal and value not in get_args(setting.type):
+            raise ValueError(f"{name} must be one of {get_args(setting.type)}, not {value!r}")
+        may_be_zero = setting.metadata["zero"] or (name == "--temperature" and not training)
+        if setting.type in (int, float) and not (0 < value < math.inf or may_be_zero and not value):
+            raise ValueError(f"{name} must be above 0{', or 0' * may_be_zero}, not {value}")
+
+    has_helper = settings.mode == "msarl"
+    for name in ("helper", "freeze_helper", "flat_advantage", "shared"):
+        if getattr(settings, name) and not has_helper:
+            raise ValueError(f"{flag(name)} needs a Helper, and --mode {settings.mode} has none")
     if settings.top_p > 1:
         raise ValueError(f"--top-p must be at most 1, not {settings.top_p}")
-    if settings.timeout > 1e9:
-        raise ValueError(f"--timeout is in seconds, and {settings.timeout:g} is over thirty years")
-    if settings.helper and settings.mode != "msarl":
-        raise ValueError(f"--helper names a Helper, and --mode {settings.mode} has none")
+    if not training:
+        return
     if settings.shared and (settings.helper or settings.freeze_helper):
         raise ValueError("--shared trains one model, so it takes no --helper or --freeze-helper")
-    if training:
-        _check_learning(settings)
-
-
-def _check_learning(settings: Settings) -> None:
     if settings.otc != "off" and settings.mode == "cot":
         raise ValueError("--otc prices tool calls, and --mode cot makes none")
-    for name in ("freeze_helper", "flat_advantage", "shared"):
-        if getattr(settings, name) and settings.mode != "msarl":
-            raise ValueError(f"{flag(name)} needs a Helper, and --mode {settings.mode} has none")
     if settings.m * settings.n < 2:
         raise ValueError("--m times --n must be at least 2: GRPO compares a question's leaves")
-    needs_siblings = not (settings.freeze_helper or settings.flat_advantage)
-    if settings.mode == "msarl" and settings.n < 2 and needs_siblings:
-        raise ValueError(
-            "with --n 1 the Helper has no sibling to learn from: raise --n, or add --freeze-helper"
-        )
+    if has_helper and settings.n < 2 and not (settings.freeze_helper or settings.flat_advantage):
+        raise ValueError("with --n 1 the Helper has no sibling: raise --n, or add --freeze-helper")
     if settings.warm_steps and not settings.warm_data:
-        raise ValueError(
-            "--warm-steps needs --warm-data, a set with transcripts such as tora_gsm8k"
-        )
+        raise ValueError("--warm-steps needs --warm-data, such as tora_gsm8k")

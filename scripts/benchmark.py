@@ -1,7 +1,7 @@
 """Speed and memory. Run it on a quiet machine; docs/speed.md gives the method.
 
 python scripts/benchmark.py sampling update step    # step needs `pip install trl`
-python scripts/benchmark.py mechanisms              # what each speed mechanism buys
+python scripts/benchmark.py mechanisms --model M    # what each speed mechanism buys
 python scripts/benchmark.py paper                   # steps of the paper's size, for a GPU
 """
 
@@ -13,7 +13,7 @@ import tempfile
 import time
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
-from dataclasses import replace
+from contextlib import nullcontext
 from functools import partial
 from multiprocessing import get_context
 from pathlib import Path
@@ -22,8 +22,6 @@ from unittest.mock import patch
 
 import torch
 import transformers
-from torch import Tensor
-from torch.nn.functional import pad
 from torch.nn.utils.rnn import pad_sequence
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
@@ -31,13 +29,15 @@ sys.path.insert(0, str(Path(__file__).parents[1]))
 import generate
 import grpo
 import msarl
-from msarl_kit import machine, problems, toy
-from msarl_kit.display import chunks
-from rollout import MATHS, Leaf, Row, Team, reasoner_prompt
+from msarl_kit import models, problems
+from msarl_kit.report import chunks
+from msarl_kit.settings import PRESETS
+from rollout import MATHS, Leaf, Sandbox, Team, reasoner_prompt
 
-DEVICE = machine.pick_device("auto")
-ON_GPU, BF16 = DEVICE.type == "cuda", machine.has_bf16(DEVICE)
+DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+ON_GPU, BF16 = DEVICE.type == "cuda", models.has_bf16(DEVICE)
 SAMPLING: Any = dict(temperature=0.7, top_p=0.95)
+SMOL = ["temperature", "top_p", "turn_tokens"]
 Result = tuple[float, int]  # seconds, and tokens sampled or trained
 
 
@@ -58,8 +58,8 @@ def peak_memory() -> str:
 def set_up(args: Any, questions: int, **changes: Any) -> tuple[msarl.Settings, Team, list[Any]]:
     given = dict(model=args.model, bf16=args.bf16, turn_tokens=args.tokens, recompute=False)
     settings = msarl.preset("paper" if ON_GPU else "smol", **SAMPLING | given | changes)
-    team = msarl.load_team(settings, msarl.Sandbox())
-    return settings, team, problems.load(args.data)[:questions]
+    team = msarl.load_team(settings, Sandbox())
+    return settings, team, problems.load(args.data, MATHS)[:questions]
 
 
 def arbitrary_reward(text: object) -> float:
@@ -85,7 +85,7 @@ def scripted_rollout(team: Team, batch: list[Any], settings: Any, longest: int) 
             script = scripts[id(ids)]
             if script[len(ids) - 1] is not None:
                 ids[-1] = script[len(ids) - 1]
-            stop(ids)  # for its cost, and because it starts the program
+            stop(ids)  # for its cost
             return len(ids) == len(script)
 
         return generate.generate(model, prompts, stop=follow_script, **limits)
@@ -151,7 +151,6 @@ def step(args: Any, who: str) -> Result:
 
     def ours() -> int:
         leaves = msarl.rollout(team, batch, m=8)
-        leaves = [replace(leaf, truncated=False) for leaf in leaves]  # TRL rewards those too
         msarl.score(leaves, settings, reward=lambda leaf: arbitrary_reward(leaf.turns))
         msarl.update(team.reasoner, optimiser, [leaf.reasoner for leaf in leaves], settings)
         return sum(len(leaf.reasoner.logprobs) for leaf in leaves)
@@ -196,98 +195,39 @@ def measure(mode: Callable[[Any, str], Result], args: Any, who: str) -> None:
 # ---- What each mechanism buys ----
 
 
-def switches() -> tuple[dict[str, Any], dict[str, Any]]:
-    """For the rollout and for the update: a mechanism's name, and a patch that switches it off."""
-    admit, attention, decode = generate._admit, generate._attention, generate._Cache._step
-    train = msarl.update
-
-    def sorted_draw(probs: Tensor, top_p: float) -> Tensor:
-        probs, tokens = probs.sort(descending=True)
-        return tokens.gather(1, (probs * (probs.cumsum(-1) - probs < top_p)).multinomial(1))
-
-    def a_row_each(*given: Any) -> Any:
-        return [[job] for group in admit(*given) for job in group]
-
-    def in_waves(waiting: Any, rows: Any, capacity: int) -> Any:
-        return [] if rows else admit(waiting, rows, capacity)
-
-    def every_row(cache: Any, inputs: Tensor, width: int) -> Tensor:
-        live = inputs.shape[1]
-        return decode(cache, pad(inputs, (0, cache.capacity - live)), width)[:live]
-
-    def every_column(cache: Any, inputs: Tensor, width: int) -> Tensor:
-        return decode(cache, inputs, cache.max_width)
-
-    def copying_heads(q: Tensor, k: Tensor, v: Tensor, mask: Tensor) -> Tensor:
-        if mask.dim() > 2:  # a decode step
-            k, v = (x.repeat_interleave(q.shape[2], dim=1) for x in (k, v))
-            q = q.flatten(1, 2)[:, :, None]
-        return attention(q, k, v, mask)
-
-    def one_block(pack: generate.Pack, device: torch.device) -> Any:
-        sees = torch.zeros(len(pack.ids), len(pack.ids), dtype=torch.bool, device=device)
-        for path in pack.paths.values():
-            sees[torch.tensor(path)[:, None], path] = True
-
-        def attend(q: Tensor, kv: Tensor) -> Tensor:
-            k, v = kv.repeat_interleave(q.shape[1] // kv.shape[2], dim=2).permute(1, 2, 0, 3)
-            mixed = attention(q.transpose(0, 1)[None], k[None], v[None], sees.tril())
-            return mixed[0].transpose(0, 1)
-
-        return attend
-
-    def with_idle_rows(agent: Any, optimiser: Any, rows: list[Row], settings: Any) -> Any:
-        return train(agent, optimiser, [row.with_advantage(1.0) for row in rows], settings)
-
-    no_tree = patch("generate._shared_length", lambda first, second: 0)
-    sampler = {
-        "Prompts are read as a prefix tree": no_tree,
-        "Samples share a row until they differ": patch("generate._admit", a_row_each),
-        "A finished row leaves the batch": patch("generate._Cache._step", every_row),
-        "A waiting prompt takes its place": patch("generate._admit", in_waves),
-        "Attention reads only the columns in use": patch("generate._Cache._step", every_column),
-        "Heads share keys and values in place": patch("generate._attention", copying_heads),
-        "Projections are fused": patch("generate._fused", lambda *m, dtype: generate._apart(*m)),
-        "Top-p needs no sort": patch("generate._draw", sorted_draw),
-        "Few tokens need a search for a call": patch("rollout.cache", lambda _: lambda _: True),
-        "A program starts when its row ends": patch("rollout._start_early", lambda *_: None),
-        "The fast path as a whole": patch("generate.has_fast_path", lambda model: False),
-    }
-    if ON_GPU:
-        sampler["A decode step is a CUDA graph"] = patch("generate._GRAPH_DEVICES", [])
-    trainer = {
-        "Rows are packed as a prefix tree": no_tree,
-        "Queries take only the keys that they see": patch("generate._tree_attention", one_block),
-        "Rows with no advantage are skipped": patch("msarl.update", with_idle_rows),
-        "The fast path as a whole": patch("msarl_kit.packs.has_fast_path", lambda model: False),
-    }
-    return sampler, trainer
-
-
 def mechanisms(args: Any) -> None:
-    m, n, cache_tokens = (8, 4, 2**14) if args.long else (4, 2, 2**12 + 2**11)
-    settings, team, batch = set_up(args, 3, m=m, n=n, cache_tokens=cache_tokens)
-    if args.long:  # with five layers, a CPU has time for many long, uneven turns
-        for agent in team.agents.values():
-            agent.model.model.layers = agent.model.model.layers[:5]
-            agent.model.config.num_hidden_layers = 5
-    longest = args.tokens if args.long else args.tokens // 6
-    roll: Any = partial(scripted_rollout, team, batch, settings, longest)
-    # The first question's rewards are all equal, so its rows have no advantage.
-    rows = [leaf.reasoner.with_advantage(float(leaf.problem != batch[0])) for leaf in roll()]
+    """One real step on eight questions. Give it a model that has had its warm start."""
+    settings, team, batch = set_up(args, 8, **{key: PRESETS["smol"][key] for key in SMOL})
     optimiser = msarl.adam(team.reasoner, 0.0)
 
-    def learn() -> None:
-        msarl.update(team.reasoner, optimiser, rows, settings)
+    def roll() -> list[Leaf]:
+        torch.manual_seed(0)
+        return msarl.rollout(team, batch, m=settings.m, n=settings.n)
 
+    rows = [leaf.reasoner.with_advantage(1.0) for leaf in roll()[: 2 * settings.m * settings.n]]
+    learn = partial(msarl.update, team.reasoner, optimiser, rows, settings)
     learn()  # the first step allocates Adam's state
-    print("| phase | mechanism | seconds with it | without it | it buys |\n" + "| --- " * 5 + "|")
-    for phase, work, switched in zip(["rollout", "update"], [roll, learn], switches()):
-        usual = min(timed(work)[0] for _ in range(2))
-        for name, switch in switched.items():
-            with switch:
-                seconds = timed(work)[0]
-            print(f"| {phase} | {name} | {usual:.1f} | {seconds:.1f} | {seconds / usual:.2f}× |")
+    no_tree: Any = patch("generate.commonprefix", lambda sequences: [])
+    a_row_each = patch("generate.tuple", UnlikeAnyOther, create=True)
+    slow_path = patch("generate.has_fast_path", lambda model: False)
+    cases: list[tuple[str, Callable[[], Any], Any]] = [
+        ("rollout", roll, nullcontext()),
+        ("rollout, without reading prompts as a prefix tree", roll, no_tree),
+        ("rollout, without samples that share a row", roll, a_row_each),
+        ("rollout, by model.generate", roll, slow_path),
+        ("update", learn, nullcontext()),
+        ("update, without packing rows as a prefix tree", learn, no_tree),
+    ]
+    for name, work, switch in cases:
+        with switch:
+            print(f"{name}: {timed(work)[0]:.1f} s", flush=True)
+
+
+class UnlikeAnyOther(tuple):
+    """As the key of a prompt, it keeps equal prompts from being grouped."""
+
+    def __hash__(self) -> int:
+        return id(self)
 
 
 def paper(args: Any) -> None:
@@ -297,7 +237,9 @@ def paper(args: Any) -> None:
     config = transformers.LlamaConfig(**shape, **heads, tie_word_embeddings=True)
     with tempfile.TemporaryDirectory() as args.model:
         transformers.LlamaForCausalLM(config).bfloat16().save_pretrained(args.model)
-        toy.tokenizer([f"<{i}>" for i in range(151_000)]).save_pretrained(args.model)
+        tokenizer = transformers.AutoTokenizer.from_pretrained(models.TOY)
+        tokenizer.add_tokens([f"word{i}" for i in range(151_000)])
+        tokenizer.save_pretrained(args.model)
         settings, team, batch = set_up(args, 16, turn_tokens=2048)
     optimisers = [msarl.adam(agent, 1e-6) for agent in team.agents.values()]
     for _ in range(3):
@@ -318,7 +260,6 @@ def main() -> None:
     parser.add_argument("--model", default=msarl.preset("smol").model)
     parser.add_argument("--data", default="gsm8k_test", help="where the prompts come from")
     parser.add_argument("--tokens", type=int, default=192, help="the longest turn")
-    parser.add_argument("--long", action="store_true", help="mechanisms: more and longer turns")
     parser.add_argument("--no-bf16", dest="bf16", action="store_false", default=BF16)
     args = parser.parse_args()
     if "paper" in args.modes and not ON_GPU:

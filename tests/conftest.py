@@ -10,15 +10,15 @@ import transformers
 
 import msarl
 from generate import Sample
-from msarl_kit import cli, toy
-from rollout import Agent, Team
+from msarl_kit import builtin, cli, models
+from rollout import MATHS, Agent, Leaf, Problem, Row, Team
 from sandbox import Sandbox
 
 ROOT = Path(__file__).parents[1]
 CLI = [sys.executable, str(ROOT / "msarl.py")]
 DATA = Path(os.environ.get("MSARL_DATA") or ROOT.parent / "shared" / "data")
 torch.set_num_threads(1)
-toy.problems = functools.cache(toy.problems)
+builtin.SETS.update({name: functools.cache(make) for name, make in builtin.SETS.items() if name.startswith("toy")})
 
 AGENTS = dict(model=str(ROOT / "docs/agents/reasoner"), helper=str(ROOT / "docs/agents/helper"))
 
@@ -85,9 +85,23 @@ def small_model(family="Llama", seed=0, **changes):
     return model
 
 
+def toy_tokenizer():
+    return transformers.AutoTokenizer.from_pretrained(models.TOY)
+
+
+def leaf_of(problem=None, *, correct=False, calls=0, **fields):
+    """A finished leaf, made by hand."""
+    usual = dict(reasoner=Row(), score=float(correct), history=("",) * calls)
+    return Leaf(problem=problem or Problem("q", "1"), **usual | fields)
+
+
+def team_of(reasoner, helper=None, task=MATHS, sandbox=None, **limits):
+    return Team(reasoner=reasoner, helper=helper, task=task, sandbox=sandbox, settings=msarl.Settings(**limits))
+
+
 def qwen_like():
     """The toy's tokenizer, with a chat template that shows functions and tool messages."""
-    tokenizer = toy.tokenizer()
+    tokenizer = toy_tokenizer()
     tokenizer.chat_template = (
         "{% for tool in tools or [] %}{{ tool | tojson }}{% endfor %}{% for m in messages %}<|go|>{{ m.role }}:"
         "{% if m.role == 'tool' %}<tool_response>{{ m.content }}</tool_response>{% else %}{{ m.content }}{% endif %}<|end|>;"
@@ -100,7 +114,7 @@ def qwen_like():
 def curves_only_where_asked(request, monkeypatch):
     """Drawing takes longer than a quick run, so only a test that is marked `draws` does it."""
     if not request.node.get_closest_marker("draws"):
-        monkeypatch.setattr("msarl_kit.pictures.curves", lambda folders, path: True)
+        monkeypatch.setattr("msarl_kit.report.draw", lambda folders, path: None)
 
 
 @pytest.fixture(scope="session")
@@ -120,7 +134,7 @@ def scripted(monkeypatch, box):
     """A team whose agents are functions from the text so far to new text, written a character at a time."""
 
     def build(reasoner, helper=None, tokens=(), special=(), tokenizer=None, **limits):
-        tokenizer = tokenizer or toy.tokenizer()
+        tokenizer = tokenizer or toy_tokenizer()
         tokenizer.add_tokens(list(tokens))
         tokenizer.add_tokens(list(special), special_tokens=True)
         agents = [Agent(small_model(max_position_embeddings=4096), tokenizer) for _ in range(2)]
@@ -139,6 +153,6 @@ def scripted(monkeypatch, box):
             return samples
 
         monkeypatch.setattr("rollout.generate", generate)
-        return Team(reasoner=agents[0], helper=agents[1] if helper else None, **{"sandbox": box} | limits)
+        return team_of(agents[0], agents[1] if helper else None, **{"sandbox": box} | limits)
 
     return build

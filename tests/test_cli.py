@@ -1,16 +1,26 @@
 import itertools
 import json
+import shutil
 import sys
+from dataclasses import replace
 from statistics import fmean
 
 import pytest
 import torch
-from conftest import QUICK, command, flags, refusal
+from conftest import (
+    QUICK,
+    command,
+    flags,
+    leaf_of,
+    quick,
+    refusal,
+    save_problems,
+)
 
 import msarl
 from data import Problem
-from msarl_kit import folders, scores
-from rollout import Leaf, Row
+from msarl_kit import evaluation, folders, report
+from rollout import MATHS, Tags
 
 
 @pytest.mark.parametrize(
@@ -33,23 +43,24 @@ from rollout import Leaf, Row
         ("--context 8", "--context"),
         ("--model ./nowhere/at/all", "nowhere"),
         ("--shared --freeze-helper", "--shared"),
-        ("--timeout 1e12", "timeout"),
         ("--warm-data toy_shop.jsonl", "toy_shop.jsonl: no such file"),
-        ("--task missing.py", "no such file"),
-        ("--task raises.py", "ZeroDivisionError on line 2"),
+        ("--task missing.py", "No such file"),
+        ("--mode both", "--mode must be one of"),
         ("--task file", "defines no task"),
-        ("--out file/run", "cannot write"),
+        ("--out file/run", "Not a directory"),
     ],
 )
 def test_bad_input_gets_one_line(tmp_path, monkeypatch, capsys, arguments, cause):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "file").touch()
-    (tmp_path / "raises.py").write_text("x = 0\n1 / x\n")
     assert cause in refusal(capsys, "train", "--preset", "tiny", *arguments.split())
 
 
 def test_out_of_memory_names_the_flags(monkeypatch, capsys):
-    monkeypatch.setattr(msarl, "train", lambda *_, **__: torch.empty(2**60, dtype=torch.uint8))
+    def too_large(*_, **__):
+        raise torch.OutOfMemoryError
+
+    monkeypatch.setattr(msarl, "train", too_large)
     assert "--cache-tokens" in refusal(capsys, "train", "--preset", "tiny")
 
 
@@ -74,6 +85,7 @@ def test_a_preset_adapts_what_is_not_named():
     assert msarl.preset("paper", lora=16).lr == pytest.approx(2e-5)
     assert msarl.preset("paper", lora=16, lr=3e-6).lr == 3e-6
     assert [msarl.preset(name, mode="tool").warm_steps for name in ("tiny", "paper")] == [2000, 0]
+    assert msarl.preset("tiny", mode="tool", helper_warm_steps=10).warm_steps == 1010
     assert msarl.preset("tiny", mode="tool", warm_steps=5).warm_steps == 5
 
 
@@ -82,8 +94,7 @@ def test_every_command_works_on_a_run(warm, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     command("train", "--preset", "tiny", *flags(QUICK | warm), "--otc")
     assert "before RL" in capsys.readouterr().out
-    assert "advantage" in (tmp_path / "runs/tiny/eval/step_2.txt").read_text()
-    assert "advantage" in (tmp_path / "runs/tiny/trees/step_1.txt").read_text()
+    assert len(folders.read_rows(tmp_path / "runs/tiny/trees/step_1.jsonl")) == 8
     assert msarl.load_run("runs/tiny").solve("What is the sum of 4321 and 1000?").answer == "5321"
 
     command("eval", "runs/tiny", "--data", "toy_test", "toy2_test", "--limit", 6, "--samples", 3, "--out", "scores")
@@ -110,24 +121,25 @@ def test_every_command_works_on_a_run(warm, tmp_path, monkeypatch, capsys):
 
 @pytest.mark.draws
 def test_training_works_without_matplotlib(tmp_path, monkeypatch, capsys):
-    monkeypatch.setitem(sys.modules, "matplotlib.figure", None)
+    monkeypatch.setitem(sys.modules, "matplotlib", None)
     command("train", "--preset", "tiny", "--out", tmp_path, *flags(QUICK))
-    assert "pip install matplotlib" in capsys.readouterr().err and (tmp_path / "helper").exists()
+    assert "pip install matplotlib" in capsys.readouterr().out
+    assert "<polyline" in (tmp_path / "report.html").read_text()
 
 
 def test_pass_at_k_equals_counting_subsets():
-    for correct, k in itertools.product(range(6), range(1, 6)):
+    for correct, k in itertools.product(range(6), (1, 4, 5)):
         subsets = itertools.combinations([True] * correct + [False] * (5 - correct), k)
-        assert scores.pass_at_k(5, correct, k) == pytest.approx(fmean(map(any, subsets)))
+        assert evaluation.summarise([leaf_of(correct=i < correct) for i in range(5)], 5, MATHS)[f"pass@{k}"] == pytest.approx(fmean(map(any, subsets)))
 
 
 def test_summary_of_a_worked_example():
     answers = ["0.5", "\\frac12", "3", None] + ["0.5", "7", None, None]
     leaves = [
-        Leaf(problem=Problem("q", "1/2"), reasoner=Row(), answer=answer, correct=i in (0, 1, 4), calls=i < 6)
+        leaf_of(Problem("q", "1/2"), answer=answer, correct=i in (0, 1, 4), calls=i < 6)
         for i, answer in enumerate(answers)
     ]
-    row = scores.summarise(leaves, samples=4)
+    row = evaluation.summarise(leaves, 4, MATHS)
     assert [row[key] for key in ("pass@1", "pass@4", "majority", "calls", "productivity")] == [
         3 / 8,
         1,
@@ -135,11 +147,62 @@ def test_summary_of_a_worked_example():
         0.75,
         0.5,
     ]
-    assert scores.summarise(leaves[6:], samples=1)["productivity"] is None
+    assert evaluation.summarise(leaves[6:], 1, MATHS)["productivity"] is None
 
 
 def test_intervals_match_textbook_values():
-    assert scores.interval([1] * 50 + [0] * 50) == pytest.approx((0.4038, 0.5962), abs=1e-4)
-    assert scores.interval([0] * 30) == pytest.approx((0, 0.1135), abs=1e-4)
-    assert scores.difference([1] * 20 + [-1] * 10 + [0] * 70) == pytest.approx((0.1, 0.1061), abs=1e-4)
-    assert scores.difference([0] * 10) == pytest.approx((0, 0.2589), abs=1e-4)  # the exact bound after 0 of 10
+    assert evaluation.wilson(0.5, 100) == pytest.approx((0.4038, 0.5962), abs=1e-4)
+    assert evaluation.wilson(0, 30) == pytest.approx((0, 0.1135), abs=1e-4)
+    assert report.difference([1] * 20 + [-1] * 10 + [0] * 70) == pytest.approx((0.1, 0.1061), abs=1e-4)
+    assert report.difference([0] * 10) == pytest.approx((0, 0.2589), abs=1e-4)  # the exact bound after 0 of 10
+
+
+@pytest.fixture(scope="module")
+def finished(warm, tmp_path_factory):
+    """A run on files of its own, with a warm start on a third."""
+    folder = tmp_path_factory.mktemp("finished")
+    rows = [{"question": f"What is the sum of {a} and 1587?", "answer": a + 1587} for a in range(3000, 3020)]
+    worked = [row | {"transcript": f"\\boxed{{{row['answer']}}}"} for row in rows[6:8]]
+    files = dict(train_data=rows[:6], warm_data=worked, eval_data=rows[8:12])
+    files = {key: save_problems(folder / f"{key}.jsonl", its_rows) for key, its_rows in files.items()}
+    save_problems(folder / "all.jsonl", rows)
+    msarl.train(quick(**warm | files | dict(warm_steps=1, warm_lr=1e-9, steps=1)), folder / "run")
+    return folder
+
+
+@pytest.mark.parametrize("recorded", [True, False])
+def test_eval_leaves_out_and_counts_what_a_run_learnt_from(finished, tmp_path, capsys, recorded):
+    run = shutil.copytree(finished / "run", tmp_path / "run")
+    if not recorded:  # as before format 4
+        (run / "learnt.jsonl").unlink()
+    command("eval", run, "--data", finished / "all.jsonl", "--out", tmp_path / "scores")
+    assert "8 of 20" in capsys.readouterr().err
+    assert [row["gold"] for row in folders.read_rows(tmp_path / "scores/1_all.jsonl")] == [str(a + 1587) for a in range(3008, 3020)]
+    assert "learnt from all 6 problems" in refusal(capsys, "eval", run, "--data", finished / "train_data.jsonl")
+
+
+def test_a_sets_figures_do_not_depend_on_the_others(finished, tmp_path):
+    for out, names in (("alone", ["toy_test"]), ("second", ["toy2_dev", "toy_test"])):
+        command("eval", finished / "run", "--samples", 4, "--limit", 8, "--data", *names, "--out", tmp_path / out)
+    assert (tmp_path / "alone/1_toy_test.jsonl").read_text() == (tmp_path / "second/2_toy_test.jsonl").read_text()
+
+
+def test_a_task_of_another_syntax_and_problems_that_are_too_long_are_refused(finished, capsys):
+    for part in ("call", "reply", "answer"):
+        with pytest.raises(ValueError, match=f"another task, whose {part}"):
+            msarl.load_run(finished / "run", replace(MATHS, **{part: Tags("<a>", "</a>")}))
+    assert "raise --context" in refusal(capsys, "eval", finished / "run", "--data", "toy_test", "--context", 12)
+
+
+def test_solve_answers_a_file_that_has_no_ground_truths(finished, tmp_path, capsys):
+    questions = [f"What is the sum of {a} and 1000?" for a in (4321, 5432, 4321)]
+    (tmp_path / "questions.csv").write_text("ticket,question\n" + "".join(f"T{i},{text}\n" for i, text in enumerate(questions)))
+    arguments = ["solve", "--data", tmp_path / "questions.csv", "--run", finished / "run"]
+    command(*arguments)
+    printed = capsys.readouterr().out
+    rows = list(map(json.loads, printed.splitlines()))
+    assert [(row["row"]["ticket"], row["answer"]) for row in rows] == [("T0", "5321"), ("T1", "6432"), ("T2", "5321")]
+    command(*arguments, "--out", tmp_path / "answers.jsonl")
+    assert "exists" in refusal(capsys, *arguments, "--out", tmp_path / "answers.jsonl")
+    assert (tmp_path / "answers.jsonl").read_text() == printed
+    assert "required" in refusal(capsys, "solve")

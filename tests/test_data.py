@@ -159,7 +159,7 @@ def test_no_number_loses_digits(tmp_path):
         ("a.csv", "question,answer\nQ,5 €\n".encode("cp1252"), "save it as UTF-8"),
         ("a.csv", JSONL, "no header"),
         ("no_suffix", JSONL, "save it as .csv"),
-        ("a.json", json.dumps([{"role": "user", "content": "Q"}]), "no question"),
+        ("a.json", json.dumps([{"role": "user", "content": "Q"}]), "no answer"),
         ("a.parquet", "version https://git-lfs.github.com/spec/v1\n", "arquet"),
         ("a.xlsx", b"PK\x03\x04", "save it as .csv"),
     ],

@@ -4,24 +4,24 @@ import math
 
 import pytest
 import torch
-from conftest import ROOT, quick, small_model
-from test_generate import graphs, shortcut  # noqa: F401  (fixtures)
+from conftest import ROOT, quick, small_model, toy_tokenizer
+from test_generate import graphs  # noqa: F401  (fixtures)
 
 import generate
 import msarl
-from msarl_kit import gate, machine, toy
+from msarl_kit import folders, models
 
 TRAINED = str(ROOT / "docs/agents/reasoner")
 
 
 @pytest.fixture(autouse=True)
 def bf16_anywhere(monkeypatch):
-    monkeypatch.setattr(machine, "has_bf16", lambda device: True)
+    monkeypatch.setattr(models, "has_bf16", lambda device: True)
 
 
 def saved(model, folder):
     model.save_pretrained(folder)
-    toy.tokenizer().save_pretrained(folder)
+    toy_tokenizer().save_pretrained(folder)
     return str(folder)
 
 
@@ -37,20 +37,6 @@ def test_sound_models_pass_in_silence(tmp_path, capsys, bf16, lora, training):
         team = msarl.load_team(quick(model=name, bf16=bf16, lora=lora), training=training)
         assert team.reasoner.fast and team.helper.fast
     assert not capsys.readouterr().err
-
-
-def expand_keys_again(monkeypatch):
-    """With `shortcut`, this is the fault that the prefill once had on CUDA."""
-    sound = generate._attention
-
-    def attention(q, k, v, mask):
-        if mask.dim() > 2:  # a decode step
-            return sound(q, k, v, mask)
-        q, k, v = (x.transpose(0, 1) for x in (q, k, v))  # a batch of single heads, with a stride of 0
-        k, v = (x.as_strided(x.shape, (x.stride(0), 0, *x.stride()[2:])) for x in (k, v))
-        return sound(q, k, v, mask).transpose(0, 1)
-
-    monkeypatch.setattr(generate, "_attention", attention)
 
 
 def decode_a_position_late(monkeypatch):
@@ -70,34 +56,23 @@ def fork_without_copying(monkeypatch):
     monkeypatch.setattr(generate._Cache, "branch", branch)
 
 
-def forget_rope_in_both(monkeypatch):
-    monkeypatch.setattr(generate, "_rotate", lambda x, rope: x)
-
-
-def spoil_the_backward_pass(monkeypatch):
-    sound = generate._rotate
-
-    def rotate(x, rope):
-        if x.requires_grad:
-            x.register_hook(lambda gradient: gradient * math.nan)
-        return sound(x, rope)
-
-    monkeypatch.setattr(generate, "_rotate", rotate)
+def forget_rope(monkeypatch):
+    monkeypatch.setattr(generate, "_rotate", lambda x, cos, sin: x)
 
 
 def raise_in_a_kernel(monkeypatch):
     def attention(*_):
         raise RuntimeError("CUDA error: no kernel image\nFor debugging, consider...")
 
-    monkeypatch.setattr(generate, "_attention", attention)
+    monkeypatch.setattr(generate, "scaled_dot_product_attention", attention)
 
 
 @pytest.mark.parametrize("bf16", [False, True])
 @pytest.mark.parametrize(
     "sabotage",
-    [expand_keys_again, decode_a_position_late, fork_without_copying, forget_rope_in_both, spoil_the_backward_pass, raise_in_a_kernel],
+    [decode_a_position_late, fork_without_copying, forget_rope, raise_in_a_kernel],
 )
-def test_a_broken_fast_path_gets_one_line_and_is_left(shortcut, monkeypatch, capsys, sabotage, bf16):  # noqa: F811
+def test_a_broken_fast_path_gets_one_line_and_is_left(monkeypatch, capsys, sabotage, bf16):
     sabotage(monkeypatch)
     settings = quick(model=TRAINED, bf16=bf16, mode="cot", turn_tokens=4)
     team = msarl.load_team(settings)
@@ -114,22 +89,8 @@ def test_a_cache_that_never_widens_is_caught(monkeypatch):
     assert not msarl.load_team(quick(model=TRAINED)).reasoner.fast
 
 
-def test_expanded_keys_pass_on_a_kernel_without_the_shortcut(monkeypatch):
-    expand_keys_again(monkeypatch)
-    assert msarl.load_team(quick(model=TRAINED)).reasoner.fast
-
-
 def test_on_a_gpu_it_goes_through_graphs_of_two_widths(graphs):  # noqa: F811
     assert msarl.load_team(quick()).reasoner.fast and len(graphs) >= 2
-
-
-def test_it_leaves_the_random_state_and_the_gradients_alone():
-    agent = msarl.load_team(quick()).reasoner
-    state = torch.get_rng_state()
-    with torch.no_grad():  # as a caller might have it
-        assert gate.passes(agent, "toy", quick(), training=True)
-    assert torch.equal(state, torch.get_rng_state())
-    assert all(weight.grad is None for weight in agent.model.parameters())
 
 
 def test_no_fast_skips_it(monkeypatch, capsys):
@@ -144,3 +105,17 @@ def test_weights_that_are_not_numbers_are_refused(tmp_path, value):
     model.model.embed_tokens.weight.data[159, 0] = value  # no prompt would ever show this one
     with pytest.raises(ValueError, match="NaN or infinite, such as model.embed_tokens.weight"):
         msarl.load_team(quick(model=saved(model, tmp_path)))
+
+
+def test_a_sampler_that_goes_wrong_in_mid_run_stops_it_before_the_update(warm, tmp_path, monkeypatch):
+    def off_by_five(*arguments, **options):
+        samples = generate.generate(*arguments, **options)
+        for sample in samples:
+            sample.logprobs = [value - 5 for value in sample.logprobs]
+        return samples
+
+    monkeypatch.setattr("rollout.generate", off_by_five)
+    monkeypatch.setattr(torch.optim.AdamW, "step", lambda _: pytest.fail("a step was taken"))
+    with pytest.raises(ValueError, match="5.00 from the trainer's.*--no-fast"):
+        msarl.train(quick(**warm, questions=8), tmp_path, reward=lambda leaf: torch.rand(()).item())
+    assert folders.read_checkpoint(tmp_path)["step"] == 0

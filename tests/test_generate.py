@@ -10,7 +10,7 @@ from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import generate as module
-from generate import _Cache, _draw, forward_pack, generate, make_packs
+from generate import _Cache, _draw, generate, make_packs
 
 FAMILIES = ["Llama", "Qwen2", "Qwen3"]
 
@@ -70,9 +70,8 @@ def test_rope_variants(rope):
 
 def test_a_bf16_model_gets_unrounded_rope():
     model = small_model()
-    exact = module._rope_table(model, 256)
-    model.to(torch.bfloat16)
-    assert torch.equal(module._rope_table(model, 256), exact)
+    exact = _Cache(model, 1, 256, 1).rope
+    assert torch.equal(_Cache(model.to(torch.bfloat16), 1, 256, 1).rope, exact)
     (sample,) = generate(model, [[1, 2, 3]], max_new_tokens=5)
     assert sample.logprobs == pytest.approx(reference(model.float(), [1, 2, 3], sample.ids), abs=0.1)
 
@@ -85,7 +84,9 @@ def test_packed_sequences_equal_their_solo_runs(seed):
     assert sorted(i for pack in packs for i in pack.paths) == list(range(len(sequences)))
     for pack in packs:
         assert len(pack.ids) <= 60
-        hidden = forward_pack(model, pack)
+        ids, positions, visible = pack.tensors(model.device)
+        assert len(ids) % 2 == 0
+        hidden = model.model(ids[None], visible[None, None], position_ids=positions[None]).last_hidden_state[0]
         for i, path in pack.paths.items():
             solo = model.model(torch.tensor([sequences[i]])).last_hidden_state[0]
             torch.testing.assert_close(hidden[path], solo, atol=1e-4, rtol=0)
@@ -154,14 +155,6 @@ def test_a_qwen_that_our_layer_would_get_wrong_matches_transformers(changes):
     assert_match(model, prompts, generate(model, prompts, max_new_tokens=6))
 
 
-def test_only_the_users_own_hooks_cost_the_fast_path():
-    model = small_model()
-    model(torch.tensor([[1]]), output_hidden_states=True)  # transformers records these by hooks, and leaves them
-    assert module.has_fast_path(model)
-    with model.model.layers[0].mlp.register_forward_pre_hook(lambda *_: None):
-        assert not module.has_fast_path(model)
-
-
 def assert_match(model, prompts, samples, tolerance=1e-4):
     for prompt, sample in zip(prompts, samples, strict=True):
         assert sample.logprobs == pytest.approx(reference(model, prompt, sample.ids), abs=tolerance)
@@ -218,18 +211,26 @@ def test_a_finished_row_goes_to_a_waiting_prompt(monkeypatch):
     assert_match(model, prompts, samples)
 
 
-def test_the_slow_path_keeps_to_the_cache_and_the_pack():
-    model, seen = small_model("Mistral"), []
+def test_the_slow_path_keeps_to_the_cache():
+    model, masks = small_model("Mistral"), []
     prompts = ragged(0, 12)
-    with model.register_forward_pre_hook(lambda _, ids, inputs: seen.append((ids[0], inputs["attention_mask"])), with_kwargs=True):
-        samples = generate(model, prompts, max_new_tokens=10, stop_ids=[0, 1], cache_tokens=200, pack_tokens=24)
-    assert max(len(ids) for ids, _ in seen) == 4  # batched
-    assert max(ids.numel() for ids, _ in seen) <= 24 and max(mask.numel() for _, mask in seen) <= 200
+    with model.register_forward_pre_hook(lambda _, ids, inputs: masks.append(inputs["input_ids"]), with_kwargs=True):
+        samples = generate(model, prompts, max_new_tokens=10, stop_ids=[0, 1], cache_tokens=256)
+    assert max(map(len, masks)) >= 4 and max(ids.numel() for ids in masks) <= 256
+    assert_match(model, prompts, samples)
+
+
+def test_the_slow_path_inherits_nothing_and_never_passes_the_last_position():
+    model = small_model("GPT2", max_position_embeddings=16)
+    model.generation_config.update(do_sample=True, top_k=1, repetition_penalty=5.0, eos_token_id=list(range(30)))
+    prompts = [[3] * 13, [4, 5]]
+    samples = generate(model, prompts, max_new_tokens=9)
+    assert [len(sample.ids) for sample in samples] == [3, 9] and model.generation_config.top_k == 1
     assert_match(model, prompts, samples)
 
 
 def test_attention_narrows_when_the_long_row_has_gone(monkeypatch):
-    widths = spy(monkeypatch, module, "_attention", lambda q, k, v, mask: k.shape[2])
+    widths = spy(monkeypatch, module, "scaled_dot_product_attention", lambda q, k, v, mask: k.shape[2])
     model, prompts = small_model(), [[1] * 100, [2]]
     samples = generate(model, prompts, max_new_tokens=9, max_length=103)
     assert widths[2:] == [128] * 2 * 2 + [32] * 2 * 6  # two layers, after the prefill
@@ -245,7 +246,7 @@ def test_the_global_seed_decides_the_samples():
     assert run(1) == run(1) != run(2)
 
 
-# ---- Fused weights ----
+# ---- Wrapped layers ----
 
 
 class Adapter(nn.Module):
@@ -259,12 +260,6 @@ class Adapter(nn.Module):
 
     def forward(self, x):
         return self.base(x) + x @ self.a.T @ self.b.T
-
-
-class Mergeable(Adapter):
-    def merged(self):
-        assert not torch.is_autocast_enabled("cpu")
-        return self.base.weight.float() + self.b @ self.a
 
 
 class Scaled(nn.Linear):
@@ -286,7 +281,7 @@ def wrapped(model, kind, suffixes=("proj", "lm_head")):
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-@pytest.mark.parametrize("kind", [Adapter, Mergeable, Scaled])
+@pytest.mark.parametrize("kind", [Adapter, Scaled])
 @pytest.mark.parametrize("suffixes", [("proj", "lm_head"), ("v_proj",)])
 def test_wrapped_layers_match_transformers(family, kind, suffixes):
     model, prompts = wrapped(small_model(family), kind, suffixes), ragged(4, 3)
@@ -294,7 +289,7 @@ def test_wrapped_layers_match_transformers(family, kind, suffixes):
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-@pytest.mark.parametrize("kind", [None, Adapter, Mergeable])
+@pytest.mark.parametrize("kind", [None, Adapter])
 def test_autocast_stays_close_to_transformers(family, kind):
     model, prompts = small_model(family), ragged(4, 3)
     if kind:
@@ -302,16 +297,6 @@ def test_autocast_stays_close_to_transformers(family, kind):
     with torch.autocast("cpu", torch.bfloat16):
         samples = generate(model, prompts, max_new_tokens=6)
     assert_match(model, prompts, samples, tolerance=0.15)
-
-
-def test_adapters_add_no_operator_to_a_decode_step():
-    def operators(model, tokens):
-        with Operators() as seen:
-            generate(model, [[1, 2]], max_new_tokens=tokens)
-        return len(seen.calls)
-
-    plain, adapted = small_model(), wrapped(small_model(), Mergeable)
-    assert operators(adapted, 3) - operators(adapted, 2) == operators(plain, 3) - operators(plain, 2)
 
 
 # ---- Graphs ----
@@ -366,41 +351,7 @@ def test_the_cache_is_freed_on_return(monkeypatch):
     assert caches[0]() is None  # the update needs its memory, and cannot wait for the garbage collector
 
 
-# ---- Attention in blocks ----
-
-
-def forest(seed, run):
-    """Two trees that fork twice, long enough for several blocks of queries."""
-    rng = random.Random(seed)
-    sequences = [[]]
-    for copies in (2, 3, 2):
-        sequences = [s + rng.choices(range(40), k=rng.randint(run, 2 * run)) for s in sequences for _ in range(copies)]
-    return sequences
-
-
-@pytest.mark.parametrize("family, recompute", [("Llama", False), ("Qwen2", True), ("Qwen3", False)])
-def test_a_large_pack_has_the_gradients_of_its_solo_runs(family, recompute):
-    def gradients(states):
-        loss = sum(hidden.sin().mean() for hidden in states)
-        return torch.autograd.grad(loss, list(model.model.parameters()))
-
-    def packed():
-        hidden = forward_pack(model, pack, recompute=recompute)
-        return gradients(hidden[path] for path in pack.paths.values())
-
-    model, sequences = small_model(family), forest(0, run=20)
-    (pack,) = make_packs(sequences, 4096)
-    solo = gradients(model.model(torch.tensor([sequence])).last_hidden_state for sequence in sequences)
-    torch.testing.assert_close(packed(), solo, atol=1e-4, rtol=0)
-    torch.testing.assert_close(packed(), packed(), atol=0, rtol=0)
-
-
-def test_a_pack_computes_at_most_twice_the_visible_scores(monkeypatch):
-    scores = spy(monkeypatch, module, "_attention", lambda q, k, v, mask: q.shape[2] * k.shape[2])
-    pack = make_packs(forest(1, run=300), 4096)[0]  # turns as long as real ones
-    forward_pack(small_model(num_hidden_layers=1), pack)
-    visible = sum(position + 1 for position in pack.positions)
-    assert sum(scores) <= 2 * visible < len(pack.ids) ** 2 and len(scores) <= 8
+# ---- A fault of CUDA's attention ----
 
 
 @pytest.fixture
@@ -431,7 +382,7 @@ def test_prompts_that_end_in_a_tile_of_one_query_match_transformers(shortcut, kv
 
 
 def test_attention_gets_no_expanded_or_misaligned_view(monkeypatch):
-    views = spy(monkeypatch, module, "_attention", lambda q, k, v, mask: (q, k, v))
+    views = spy(monkeypatch, module, "scaled_dot_product_attention", lambda q, k, v, mask: (q, k, v))
     generate(small_model(), ragged(0) * 2, max_new_tokens=3)
     for x in (x for call in views for x in call):
         assert x.stride(-1) == 1 and all(step > 0 and step % 8 == 0 for step in x.stride()[:-1])

@@ -5,7 +5,7 @@ import copy
 import pytest
 import torch
 from conftest import length_reward, metrics, quick, small_model
-from test_generate import FAMILIES, Adapter, Mergeable, assert_match, ragged, reference, wrapped
+from test_generate import FAMILIES, Adapter, assert_match, ragged, reference, wrapped
 from test_training import agent_of, forked_rows, plain_update
 from transformers import AutoModelForCausalLM
 
@@ -30,9 +30,8 @@ def test_replayed_steps_match_transformers_on_the_cpu(family, cache_tokens, bf16
         assert sample.logprobs == pytest.approx(expected, abs=0.3 if bf16 else 1e-4)
 
 
-@pytest.mark.parametrize("kind", [Adapter, Mergeable])
-def test_kept_graphs_match_the_cpu_as_the_width_changes(kind):
-    model = wrapped(small_model("Qwen2", max_position_embeddings=512), kind)
+def test_kept_graphs_match_the_cpu_as_the_width_changes():
+    model = wrapped(small_model("Qwen2", max_position_embeddings=512), Adapter)
     prompts = ragged(5, 30) * 3 + [[1] * 250, [2] * 260, [3] * 270]
     limits = dict(max_new_tokens=18, stop_ids=[0, 7, 9], cache_tokens=40 * 288)
     assert_match(model, prompts, generate(copy.deepcopy(model).cuda(), prompts, **limits), tolerance=1e-3)

@@ -5,13 +5,13 @@ import re
 from itertools import groupby, islice
 
 import pytest
-from conftest import DATA, quick, save_problems
+from conftest import DATA, leaf_of, quick, save_problems
 
 import msarl
 from data import Problem
-from msarl_kit import lessons, transcripts
+from msarl_kit import lessons
 from msarl_kit.problems import Problems
-from rollout import MATHS
+from rollout import MATHS, Turn
 
 CALL = "I solve.\n```python\nprint(roots)\n```"
 SOLVED = CALL + "\n```output\n[-3, 2]\n```\nThe positive root is $\\boxed{2}$."
@@ -27,7 +27,7 @@ def marked(agent, row):
 
 
 def test_a_lone_agent_imitates_it_as_it_stands_and_two_share_it(box):
-    example = transcripts.parse(Problem("q", "2", transcript=SOLVED.replace("\n", "\r\n")), MATHS)
+    example = lessons.parse(Problem("q", "2"), SOLVED.replace("\n", "\r\n"), MATHS)
     conclusion = "«The positive root is $\\boxed{2}$.<|end|>»"
     team = msarl.load_team(quick(mode="tool"), box)
     (row,) = lessons.rows_of(team, example)["reasoner"]
@@ -50,7 +50,7 @@ def test_a_lone_agent_imitates_it_as_it_stands_and_two_share_it(box):
     ],
 )
 def test_the_helpers_words_end_with_the_sentence_that_uses_the_result(turn, output, helpers, rest):
-    sentences, reasoners = transcripts.share(turn, output, MATHS)
+    sentences, reasoners = lessons.share(turn, output, MATHS)
     assert ("".join(sentences), reasoners) == (helpers, rest)
 
 
@@ -60,12 +60,12 @@ def test_it_says_how_many_rows_it_used_and_why_not_the_others(tmp_path, capsys):
     rows = [{"question": f"q{i}", "answer": 2, "transcript": text} for i, text in enumerate(texts)]
     msarl.train(quick(steps=0, warm_data=save_problems(tmp_path / "toy_shop.jsonl", rows)), tmp_path / "run")
     said = capsys.readouterr().err
-    for cause in ("no transcript", "an output and no call", "no whole output", "wrong answer", "more calls", "no answer"):
-        assert re.search(rf"dropped 1 row\(s\) .*{cause}", said)
-    assert "1 row(s) longer than the context" in said and "uses 2 row(s)" in said
+    assert "uses 2 transcript(s)" in said
+    for cause in ("2 have no transcript, or", "1 have calls and outputs that do not", "2 end on no answer or a wrong", "1 have more calls", "1 are longer"):
+        assert cause in said
 
-    with pytest.raises(ValueError, match="no row to imitate: 1 row.s. with an output and no call"):
-        msarl.load_problems(quick(warm_data=save_problems(tmp_path / "bad.jsonl", rows[3:4])))
+    with pytest.raises(ValueError, match="no row to imitate; 1 have calls and outputs that do not pair up"):
+        msarl.train(quick(warm_data=save_problems(tmp_path / "bad.jsonl", rows[3:4])), tmp_path / "bad")
 
 
 def test_real_transcripts_come_apart_and_go_back_together():
@@ -73,23 +73,27 @@ def test_real_transcripts_come_apart_and_go_back_together():
         pytest.skip("needs transcripts.jsonl in MSARL_DATA")
     rows = map(json.loads, (DATA / "transcripts.jsonl").read_text().splitlines())
     for row in (row for row in rows if row["source"] == "ToRA"):
-        example = transcripts.parse(Problem("q", "1", transcript=row["transcript"]), MATHS)
-        replies = [f"\n```output\n{output}\n```\n" for output in example.outputs]
-        assert "".join(map("".join, zip(example.turns, [*replies, ""]))).split() == row["transcript"].split()
-        sentences, _ = transcripts.share(example.turns[-1], example.outputs[-1], MATHS)
+        example = lessons.parse(Problem("q", "1"), row["transcript"], MATHS)
+        replies = [f"\n```output\n{output}\n```\n" for output in example.said("tool")]
+        assert "".join(map("".join, zip(example.said("reasoner"), [*replies, ""]))).split() == row["transcript"].split()
+        sentences, _ = lessons.share(example.said("reasoner")[-1], example.said("tool")[-1], MATHS)
         assert "boxed" not in "".join(sentences)
+
+
+def rows_for(role, team, settings, problems):
+    return {name: rows for name, _, rows in lessons.course(team, settings, problems)}[role]
 
 
 def test_our_teachers_outputs_look_like_what_the_sandbox_prints(box):
     noted = Problem("q", "72", solution="Half is 48/2 = <<48/2=24>>24. In all <<48+24=72>>72.")
     settings = quick(warm_data="notes.jsonl")
     team = msarl.load_team(settings, box)
-    row = next(lessons.Course(team, settings, Problems([], [], [], [noted])).rows_for("helper"))
+    row = next(rows_for("helper", team, settings, Problems([], [], [noted])))
     assert marked(team.helper, row) == (
         "q\n```python\na = 48/2\nb = 48+a\nprint(a, b)\n```\n```output\n24.0 72.0\n```\n<|go|>«The result is 72<|end|>»"
     )
     settings = quick(warm_data="toy2_dev", train_data="toy_dev")
-    for row in islice(lessons.Course(team, settings, msarl.load_problems(settings)).rows_for("helper"), 10):
+    for row in islice(rows_for("helper", team, settings, msarl.load_problems(settings)), 10):
         text = team.helper.decode(row.ids)
         real = box.run(re.sub(r"a, b = .*", "a, b = 4321, 1587", MATHS.find_call(text))).output
         assert re.sub(r"\d", "0", real) == re.sub(r"\d", "0", next(MATHS.reply.blocks(text)).text)
@@ -100,27 +104,27 @@ def test_with_no_warm_data_the_helper_learns_what_the_lone_reasoner_says(box, mo
 
     def alone(team, problems):
         assert team.helper is None
-        return [msarl.Leaf(problem=problem, reasoner=msarl.Row(), turns=turns, calls=1) for problem in problems]
+        return [leaf_of(problem, turns=tuple(map(Turn._make, turns)), calls=1) for problem in problems]
 
-    monkeypatch.setattr(lessons, "rollout", alone)
+    monkeypatch.setattr(lessons, "grow_trees", alone)
     settings = quick(warm_data="", warm_steps=0)
     team = msarl.load_team(settings, box)
-    row = next(lessons.Course(team, settings, Problems([Problem("q", "2")], [], [], [])).rows_for("helper"))
+    row = next(rows_for("helper", team, settings, Problems([Problem("q", "2")], [], [])))
     assert marked(team.helper, row).endswith("<|go|>«The root is 2.<|end|>»")
 
 
-@pytest.mark.parametrize("changes, transcripts", [({}, True), ({"mode": "cot"}, False), ({"eval_data": "gsm8k"}, False)])
-def test_smol_imitates_gsm8ks_notes_where_toras_transcripts_cannot_serve(tmp_path, monkeypatch, changes, transcripts):
-    transcript = "```python\nprint(2 + 3)\n```\n```output\n5\n```\nSo \\boxed{5}."
-    files = {
-        "tora_gsm8k": {"question": "Add 2 and 3.", "gt": "5", "code": [transcript]},
-        "gsm8k_test": {"question": "Add 2 and 3.", "answer": "#### 5"},
-        "gsm8k_train": {"question": "Halve 48.", "answer": "<<48/2=24>>24\n#### 24"},
-        "amc23": {"question": "Double 4.", "answer": "8"},
-    }
-    for name, row in files.items():
-        (tmp_path / f"{name}.jsonl").write_text(json.dumps(row))
-    monkeypatch.setenv("MSARL_DATA", str(tmp_path))
-    found = msarl.load_problems(msarl.preset("smol", **{"train_data": "gsm8k_train", "eval_data": "amc23"} | changes))
-    assert [each.problem.question for each in found.examples] == ["Add 2 and 3."] * transcripts
-    assert [each.question for each in found.taught] == ["Halve 48."] * (not transcripts)
+@pytest.mark.parametrize("mode", ["msarl", "cot"])
+def test_smols_examples_are_right_and_come_from_its_training_stories(monkeypatch, box, mode):
+    if not (DATA / "mawps_addsub.jsonl").exists():
+        pytest.skip("needs the MAWPS files in MSARL_DATA")
+    monkeypatch.setenv("MSARL_DATA", str(DATA))
+    settings = msarl.preset("smol", model="toy", mode=mode, bf16=False)
+    found = msarl.load_problems(settings)
+    assert 30 < len(found.worked) <= 40 and {each.question for each in found.worked} < {each.question for each in found.training}
+    for problem in found.worked:
+        leaf = lessons.parse(problem, problem.transcript, MATHS)
+        output = box.run(leaf.history[0]).output.strip()
+        assert output == leaf.said("tool")[0] and float(output) == pytest.approx(float(problem.answer))
+    team = msarl.load_team(settings, box)
+    text = marked(team.reasoner, next(rows_for("reasoner", team, settings, found)))
+    assert ("```python" in text) == (mode == "msarl") and "boxed" in text

@@ -8,7 +8,8 @@ import pytest
 from conftest import QUICK, ROOT, command, flags, metrics
 
 import msarl
-from msarl_kit import places, transcripts
+from msarl_kit import builtin, lessons
+from rollout import judge
 
 
 def table(name, key):
@@ -28,7 +29,7 @@ def test_answers_are_the_gazetteers_and_no_country_is_in_two_splits():
     countries = {}
     for split in ("train", "dev", "test", "examples", "more_examples"):
         countries[split] = set()
-        for problem in places.problems(f"places_{split}")[:150]:
+        for problem in builtin.SETS[f"places_{split}"]()[:150]:
             city = CITIES[city_in(problem)]
             country = COUNTRIES[city["country"]]
             record = [city, country, CITIES[country["capital"]]][int(problem.level[0]) - 1]
@@ -41,16 +42,17 @@ def test_answers_are_the_gazetteers_and_no_country_is_in_two_splits():
 
 
 def test_a_look_up_returns_the_nearest_names():
-    assert json.loads(places.look_up("nioro: country")) == json.loads(places.look_up("Niorro")) == CITIES["Nioro"]
-    names = [json.loads(line)["city"] for line in places.look_up("Nioro: country", 4).splitlines()]
+    assert json.loads(builtin.look_up("nioro: country")) == json.loads(builtin.look_up("Niorro")) == CITIES["Nioro"]
+    names = [json.loads(line)["city"] for line in builtin.look_up("Nioro: country", 4).splitlines()]
     assert names == ["Nice", "Nioko I", "Niono", "Nioro"]
 
 
 @pytest.mark.parametrize("name, count, look_it_up, skip", [("places_examples", 20, 6, 2), ("places_more_examples", 100, 26, 14)])
 def test_the_examples_are_right_and_mostly_look_up_what_is_stated(name, count, look_it_up, skip):
-    problems = places.problems(name)
-    examples = transcripts.usable("examples", problems, places.TASK, max_calls=3)
-    skipped = [int(each.problem.level[0]) - len(each.outputs) for each in examples if "stated" in each.problem.level]
+    examples = [lessons.parse(problem, problem.transcript, builtin.PLACES) for problem in builtin.SETS[name]()]
+    judge(builtin.PLACES, examples)
+    assert all(each.correct for each in examples)
+    skipped = [int(each.problem.level[0]) - each.calls for each in examples if "stated" in each.problem.level]
     assert len(examples) == count and sorted(skipped) == [0] * look_it_up + [1] * skip
 
 
@@ -60,10 +62,10 @@ def test_every_command_knows_the_task_and_the_levels_are_shown(tmp_path, monkeyp
     toy = dict(model="toy", train_data="places_train", warm_data="places_examples", eval_size=12)
     command("train", "--preset", "places", *flags(QUICK | toy), "--no-bf16", "--shared")
     command("train", "--out", "runs/places", "--steps", 3)
-    assert re.search(r"2 hops, first stated +\d+ +\d+\.\d% +\d\.\d\d", capsys.readouterr().out)
+    assert re.search(r"2 hops, first stated \| \d+\.\d% +\| \d\.\d\d", capsys.readouterr().out)
     assert "tool_calls/3 hops" in metrics(tmp_path / "runs/places")[-1] and not (tmp_path / "runs/places/helper").exists()
     command("eval", "runs/places", "--limit", 2)
     command("solve", "What is the latitude of Nioro?")
-    assert re.search(r"(?s)places_test +2 .*reasoner \|", capsys.readouterr().out)
+    assert re.search(r"(?s)places_test \| 2 .*reasoner \|", capsys.readouterr().out)
     team = msarl.load_run("runs/places")
-    assert team.task is places.TASK and team.helper is team.reasoner
+    assert team.task is builtin.PLACES and team.helper is team.reasoner

@@ -10,13 +10,13 @@ import sys
 import pytest
 import torch
 import tqdm
-from conftest import ROOT, small_model
+from conftest import ROOT, small_model, team_of
 from transformers import AutoTokenizer
 
 import msarl
 import plain
 from generate import generate
-from rollout import MATHS, Agent, Problem, Team, rollout
+from rollout import MATHS, Agent, Problem, rollout
 
 AGENTS = ROOT / "docs/agents"
 VALUES = {"sum": "5908", "difference": "2734", "product": "6857"}
@@ -48,7 +48,8 @@ def load(folder, turn_tokens=20, lr=1e-3):
 
 def fast_team(reasoner, helper, box, **settings):
     agents = dict(reasoner=Agent(reasoner.model, reasoner.tokenizer), helper=Agent(helper.model, helper.tokenizer))
-    return Team(**agents, sandbox=box, turn_tokens=reasoner.turn_tokens, helper_tokens=helper.turn_tokens, **settings)
+    limits = dict(turn_tokens=reasoner.turn_tokens, helper_tokens=helper.turn_tokens)
+    return team_of(**agents, sandbox=box, **limits, **settings)
 
 
 def rows_of(leaf):

@@ -2,13 +2,14 @@
 
 import pytest
 import torch
-from conftest import ROOT, length_reward, quick
+from conftest import ROOT, quick
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
 import generate
 import msarl
-from msarl_kit import gate, toy
+from msarl_kit import builtin, models
+from rollout import Sandbox
 
 GPU = torch.device("cpu", 7)  # torch computes on it as on any CPU, and forgets the number
 READ_BACKS = {"item", "tolist", "cpu", "numpy", "nonzero", "__bool__", "__int__", "__float__", "__index__"}
@@ -74,18 +75,19 @@ def gpu(monkeypatch):
 def test_a_training_step_keeps_to_the_device(gpu, lora, fast):
     agents = {"model": str(ROOT / "docs/agents/reasoner"), "helper": str(ROOT / "docs/agents/helper")}
     settings = quick(**agents, lora=lora, fast=fast, top_p=0.9, turn_tokens=40, flat_advantage=True)
-    with msarl.Sandbox() as sandbox:
+    with Sandbox() as sandbox:
         team = msarl.load_team(settings, sandbox)
         for agent in team.agents.values():
             for tensor in [*agent.model.parameters(), *agent.model.buffers()]:
                 tensor.is_pretend = True
             assert agent.model.device == GPU
-        assert gate.passes(team.reasoner, "toy", settings, training=True) == fast
-        leaves = msarl.rollout(team, toy.problems("toy_dev")[:2], m=2, n=2)
-    msarl.score(leaves, settings, reward=lambda leaf: length_reward(leaf) + leaves.index(leaf))
+        assert team.reasoner.fast == fast and models._sampler_agrees(team.reasoner, "toy")
+        gpu.graphs = 0
+        leaves = msarl.rollout(team, builtin.SETS["toy_dev"]()[1:4:2], m=2, n=2)
+    msarl.score(leaves, settings, reward=lambda leaf: 0)
     rows = {"reasoner": [leaf.reasoner for leaf in leaves], "helper": [row for leaf in leaves for row in leaf.helper]}
     for name, agent in team.agents.items():
-        health = msarl.update(agent, msarl.adam(agent, 1e-4), rows[name], settings)
+        health = msarl.update(agent, msarl.adam(agent, 1e-4), [row.with_advantage(1.0) for row in rows[name]], settings)
         assert health["grad_norm"] > 0 and health["sampler_gap"] < 1e-4
     assert (gpu.graphs > 0) == fast
 

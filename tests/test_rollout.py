@@ -2,16 +2,26 @@
 
 import random
 import sys
+import time
 from dataclasses import replace
 
 import pytest
 import tokenizers
 import transformers
-from conftest import DATA, small_model
+from conftest import DATA, small_model, team_of, toy_tokenizer
 
 from data import Problem
-from msarl_kit import toy
-from rollout import MATHS, Agent, Fence, Tags, rollout
+from rollout import (
+    MATHS,
+    Agent,
+    Fence,
+    Row,
+    Tags,
+    helper_prompt,
+    reasoner_prompt,
+    rollout,
+    with_reply,
+)
 
 
 def program(code):
@@ -122,12 +132,15 @@ def test_a_programs_error_is_output_and_counted(scripted):
 
 
 def test_every_end_id_stops_and_thinking_is_a_switch():
-    model, tokenizer = small_model(), toy.tokenizer()
+    model, tokenizer = small_model(), toy_tokenizer()
     model.generation_config.eos_token_id = [5, 6]
     tokenizer.chat_template = "{{ messages[-1]['content'] }}{{ 'T' if enable_thinking else 'N' }}"
     assert Agent(model, tokenizer).stop_ids == {0, 5, 6}
-    prompts = [Agent(model, tokenizer, thinking=on).prompt("", "q") for on in (True, False)]
-    assert [tokenizer.decode(ids) for ids in prompts] == ["qT", "qN"]
+    agent = Agent(model, tokenizer)
+    for thinking, expected in ((True, "qT"), (False, "qN")):
+        team = team_of(agent, agent, replace(MATHS, prompt_without_tool=""), thinking=thinking)
+        assert agent.decode(reasoner_prompt(team, Problem("q", "")).ids) == expected
+        assert agent.decode(helper_prompt(team, Problem("q", ""), "", "").ids).endswith("N")  # it never thinks
 
 
 @pytest.mark.parametrize(
@@ -182,6 +195,8 @@ def test_a_thought_that_the_template_opens_is_a_thought(scripted):
     team.reasoner.tokenizer.chat_template = "{{ messages[-1]['content'] }}<think>\n"
     (leaf,) = rollout(team, [Problem("q", "42")])
     assert leaf.calls == 0 and leaf.correct
+    team.helper = team.reasoner
+    assert team.helper.decode(helper_prompt(team, leaf.problem, "", "").ids).split()[-2:] == ["<think>", "</think>"]
 
 
 def test_the_grader_does_no_sums_and_any_alternative_is_right(scripted):
@@ -212,17 +227,10 @@ def test_another_syntax_stops_calls_and_replies(scripted):
         assert leaf.correct and leaf.calls == 1
 
 
-@pytest.mark.parametrize("tool, cause", [(lambda calls: [], "0 results for a batch of 1"), (lambda calls: "x", "a list")])
+@pytest.mark.parametrize("tool, cause", [(lambda calls: [], "a list of 1, not"), (lambda calls: "x", "a list")])
 def test_a_tool_must_answer_every_call(scripted, tool, cause):
     with pytest.raises(ValueError, match=cause):
         rollout(scripted(lambda text: "<s>a</s>", task=replace(SEARCH, tool=tool)), [Problem("q", "1")])
-
-
-def test_a_program_starts_as_soon_as_its_row_ends(scripted, box, monkeypatch):
-    events, start = [], box.start
-    monkeypatch.setattr(box, "start", lambda code: events.append("start") or start(code))
-    rollout(scripted(lambda text: events.append("write") or calls_as_asked(text)), [Problem("1", "42")], m=2)
-    assert events[:3] == ["write", "start", "write"]
 
 
 def test_sentencepiece_gets_the_templates_ids_and_no_stray_space():
@@ -234,7 +242,7 @@ def test_sentencepiece_gets_the_templates_ids_and_no_stray_space():
     tokenizer.chat_template = "<s>[INST] {{ messages[-1]['content'] }} [/INST]"
     agent = Agent(small_model(), tokenizer)
     expected = tokenizer.apply_chat_template([{"role": "user", "content": "Add"}], return_dict=False)
-    assert agent.prompt("", "Add") == expected
+    assert reasoner_prompt(team_of(agent, task=replace(MATHS, prompt_without_tool="")), Problem("Add", "")).ids == expected
     assert tokenizer.convert_ids_to_tokens(agent.encode("\n4")) == ["\n", "4"]
 
 
@@ -244,7 +252,9 @@ def test_the_base_qwen_stops_where_its_template_ends_a_turn():
     tokenizer = transformers.AutoTokenizer.from_pretrained(DATA / "qwen2.5-math-1.5b")
     agent = Agent(small_model(eos_token_id=None), tokenizer)
     assert agent.stop_ids == {151643, 151645} and agent.end_id == 151645
-    assert agent.prompt("s", "<|im_end|>").count(151645) == 2
+    assert reasoner_prompt(team_of(agent), Problem("<|im_end|>", "")).ids.count(151645) == 2
+    row = with_reply(team_of(agent), Row([1], [True]), "<tool_call> and <|fim_prefix|>")
+    assert max(row.ids) < 151643 and "<tool_call> and <|fim_prefix|>" in agent.decode(row.ids)
     for text in ("\n```output\n[1, 2]\n```\n", "```output\n4\n```\n", "The root is 2."):
         assert agent.encode(text) == tokenizer.encode(text)
 
@@ -343,8 +353,9 @@ EACH = "{% for m in messages %}RULE[{{ m.role }}]{{ m.content }}END{% endfor %}"
     ],
 )
 def test_the_tasks_prompt_and_a_rows_chat_reach_the_model_under_any_template(scripted, rule, end, expected):
-    team = scripted(lambda text: "", task=replace(MATHS, prompt="Add."))
-    team.reasoner.tokenizer.chat_template = EACH.replace("RULE", rule).replace("END", end)
+    tokenizer = toy_tokenizer()
+    tokenizer.chat_template = EACH.replace("RULE", rule).replace("END", end)
+    team = scripted(lambda text: "", task=replace(MATHS, prompt="Add."), tokenizer=tokenizer)
     messages = (("system", "Euros."), ("user", "3 figs."), ("assistant", "Noted."))
     (leaf,) = rollout(team, [Problem("4 more?", "7", messages=messages)])
     assert team.reasoner.decode(leaf.reasoner.ids) == expected
@@ -356,3 +367,35 @@ def test_each_output_leaves_room_for_the_calls_still_to_come(scripted):
     (leaf,) = rollout(team, [Problem("q", "1")])
     assert leaf.correct and leaf.calls == 3
     assert all(text.count("word") > 10 for who, text in leaf.turns if who == "tool")
+
+
+def test_marks_that_are_added_but_not_special_stay_text_in_an_output(scripted):
+    task = replace(SEARCH, tool=lambda calls: ["<think> [TOOL] <tool_call>"])
+    marks = ["<think>", "[TOOL]", "<tool_call>"]
+    for helper in (None, lambda text: "ok"):
+        team = scripted(lambda text: "" if "<r>" in text else "<s>a</s>", helper, tokens=marks, task=task)
+        (leaf,) = rollout(team, [Problem("q", "1")])
+        ids = (*leaf.helper, leaf.reasoner)[0].ids
+        assert " ".join(marks) in team.reasoner.decode(ids)
+        assert not set(ids) & set(team.reasoner.tokenizer.convert_tokens_to_ids(marks))
+
+
+def test_a_huge_output_is_cut_before_it_is_tokenised(scripted, monkeypatch):
+    task = replace(SEARCH, tool=lambda calls: ["first " + "word " * 200_000 + "last"])
+    team, lengths = scripted(lambda text: "" if "<r>" in text else "<s>a</s>", task=task, context=300), []
+    encode = team.reasoner.encode
+    monkeypatch.setattr(team.reasoner, "encode", lambda text, **how: lengths.append(len(text)) or encode(text, **how))
+    output = rollout(team, [Problem("q", "1")])[0].turns[1].text
+    assert output.startswith("first") and output.endswith("last") and sum(lengths) < 10_000
+
+
+def test_a_line_says_what_a_slow_run_is_waiting_for(scripted, capsys):
+    def slow(calls):
+        said, deadline = "", time.monotonic() + 60
+        while "waiting for the tool" not in said and time.monotonic() < deadline:
+            time.sleep(0.1)
+            said += capsys.readouterr().err
+        return [said]
+
+    team = scripted(lambda text: "" if "<r>" in text else "<s>a</s>", task=replace(SEARCH, tool=slow))
+    assert "waiting for the tool" in rollout(team, [Problem("q", "1")])[0].turns[1].text

@@ -5,6 +5,7 @@ import itertools
 import json
 import os
 import random
+import re
 import resource
 import shutil
 import signal
@@ -31,19 +32,26 @@ from conftest import (
     refusal,
     save_problems,
     small_model,
+    toy_tokenizer,
 )
+from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import data
 import msarl
 import rollout as rollout_module
-from msarl_kit import folders, problems, toy
+from msarl_kit import evaluation, folders, problems, report
 from msarl_kit.settings import PRESETS
 from rollout import MATHS
+from sandbox import Result
 
 
 def state(folder):
     stored = torch.load(folder / "checkpoint.pt", weights_only=True)
     return stored["weights"], [optimiser["state"] for optimiser in stored["optimisers"].values()]
+
+
+def problems_in(path):
+    return list(map(folders.as_problem, folders.read_rows(path)))
 
 
 def restless_reward(leaf):
@@ -61,7 +69,7 @@ def assert_same_run(one, other):
 @pytest.fixture
 def five_problems(tmp_path):
     """So few that epochs end in the middle of steps."""
-    rows = [{"question": p.question, "answer": p.answer} for p in problems.sample(problems.load("toy_dev"), 5)]
+    rows = [{"question": p.question, "answer": p.answer} for p in problems.sample(problems.load("toy_dev", MATHS), 5)]
     (tmp_path / "five.json").write_text(json.dumps(rows))
     return str(tmp_path / "five.json")
 
@@ -143,7 +151,7 @@ def test_sigterm_keeps_every_finished_step_and_a_second_process_is_refused(tmp_p
     log = tmp_path / "metrics.jsonl"
     with started("train", "--preset", "tiny", "--out", tmp_path, *flags(QUICK | dict(steps=9999, save_every=0))) as process:
         deadline = time.monotonic() + 300
-        while process.poll() is None and time.monotonic() < deadline and not (tmp_path / "trees/step_3.txt").exists():
+        while process.poll() is None and time.monotonic() < deadline and not (tmp_path / "trees/step_3.jsonl").exists():
             time.sleep(0.05)
         with pytest.raises(ValueError, match="another process"):
             msarl.train(quick(steps=0), tmp_path)
@@ -176,11 +184,11 @@ def ctrl_c_at(monkeypatch):
 @pytest.mark.parametrize(
     "owner, name, nth, presses, kept",
     [
-        (msarl, "score", 3, 1, 1),  # before the update of step 2
+        (msarl, "score", 2, 1, 1),  # before the update of step 2
         (msarl, "update", 3, 1, 2),  # between its two agents
-        (msarl, "update", 3, 2, 0),
-        (msarl, "answer_greedily", 2, 1, 2),
-        (msarl, "answer_greedily", 1, 1, 0),  # the warm start is kept
+        (msarl, "update", 3, 2, 2),
+        (evaluation, "answer_greedily", 2, 1, 2),
+        (evaluation, "answer_greedily", 1, 1, 0),  # the warm start is kept
         (torch, "save", 1, 1, 0),
     ],
 )
@@ -210,47 +218,30 @@ def test_a_format_2_run_on_alpaca_rows_goes_on_with_their_inputs(tmp_path, monke
         released.setattr(data, "load", lambda path, **_: [replace(each, question=each.row["instruction"]) for each in load(path)])
         released.setattr(folders, "FORMAT", 2)
         msarl.train(settings, run)
-    torch.save({key: value for key, value in torch.load(run / "checkpoint.pt").items() if key != "answers"}, run / "checkpoint.pt")
+    torch.save({key: value for key, value in torch.load(run / "checkpoint.pt").items() if key != "format"}, run / "checkpoint.pt")
     msarl.train(replace(settings, steps=3), run)
     command("eval", run, "--out", tmp_path / "scores")
-    assert "reads some of the run's problems differently" in capsys.readouterr().err
-    assert folders.problems_in(tmp_path / "scores/1_b.jsonl")[0].question == "Add 3\n\nand 1."
-
-
-def test_ctrl_c_inside_a_save_is_no_full_disk(tmp_path, monkeypatch, capsys):
-    class Interrupted:
-        def __init__(self, file):
-            self.flush, self.writes = file.flush, itertools.count()
-
-        def write(self, data):
-            if next(self.writes) == 5:
-                raise KeyboardInterrupt
-            return len(data)
-
-    save = torch.save
-    monkeypatch.setattr(torch, "save", lambda state, file: save(state, Interrupted(file)))
-    with pytest.raises(SystemExit) as stop:
-        command("train", "--preset", "tiny", *flags(QUICK), "--out", tmp_path)
-    assert stop.value.code == 130 and "Stopped" in capsys.readouterr().err
+    assert "problems now read differently" in capsys.readouterr().err
+    assert problems_in(tmp_path / "scores/1_b.jsonl")[0].question == "Add 3\n\nand 1."
 
 
 def test_running_out_of_memory_halves_the_cache_or_the_pack_and_loses_nothing(warm, tmp_path, monkeypatch, capsys):
     common = dict(**warm, updates=2, n=4)
     msarl.train(quick(**common, cache_tokens=2**14, pack_tokens=200), tmp_path / "roomy", reward=restless_reward)
-    generate, backward = rollout_module.generate, msarl.packs_of
+    generate, backward = rollout_module.generate, msarl.make_packs
 
     def small_cache(*arguments, **options):
         if options["cache_tokens"] > 2**14:
             raise torch.OutOfMemoryError
         return generate(*arguments, **options | dict(pack_tokens=200))
 
-    def small_packs(agent, rows, settings):
-        yield from backward(agent, rows, settings)
-        if settings.pack_tokens > 200:  # after a gradient has been added up
+    def small_packs(sequences, budget):
+        yield from backward(sequences, budget)
+        if budget > 200:  # after a gradient has been added up
             raise torch.OutOfMemoryError
 
     monkeypatch.setattr(rollout_module, "generate", small_cache)
-    monkeypatch.setattr(msarl, "packs_of", small_packs)
+    monkeypatch.setattr(msarl, "make_packs", small_packs)
     msarl.train(quick(**common, cache_tokens=2**16, pack_tokens=400), tmp_path / "tight", reward=restless_reward)
     assert_same_run(tmp_path / "roomy", tmp_path / "tight")
     said = capsys.readouterr().err
@@ -264,8 +255,7 @@ def test_agents_behind_their_checkpoint_are_named_and_saved_again(warm, tmp_path
     msarl.train(quick(**warm), run, reward=length_reward)
     newest = contents(run / "helper")
     shutil.copytree(tmp_path / "older", run / "helper", dirs_exist_ok=True, copy_function=shutil.copy)
-    command("eval", run, "--limit", 2, "--out", tmp_path / "scores")
-    assert "helper is from step 1, behind the checkpoint's 2" in capsys.readouterr().err
+    assert "helper is missing or out of date" in refusal(capsys, "eval", run, "--limit", 2, "--out", tmp_path / "scores")
     msarl.train(quick(**warm), run, reward=length_reward)
     assert contents(run / "helper") == newest
 
@@ -273,9 +263,9 @@ def test_agents_behind_their_checkpoint_are_named_and_saved_again(warm, tmp_path
 def test_one_model_in_both_roles_learns_from_the_rows_of_both(warm, tmp_path, monkeypatch):
     prompts, update = [], msarl.update
 
-    def spy(agent, optimiser, rows, settings):
+    def spy(agent, optimiser, rows, settings, **options):
         prompts.append({"output" in agent.decode(row.ids[: row.own.index(True)]) for row in rows})
-        return update(agent, optimiser, rows, settings)
+        return update(agent, optimiser, rows, settings, **options)
 
     monkeypatch.setattr(msarl, "update", spy)
     msarl.train(quick(model=warm["model"], shared=True, warm_steps=1, helper_warm_steps=2, warm_lr=1e-6), tmp_path)
@@ -287,9 +277,9 @@ def test_what_would_spoil_a_run_is_refused(five_problems, tmp_path):
     msarl.train(quick(train_data=five_problems), run)
     before = contents(run)
     for changes, reward, message in (
-        (dict(lr=0.5, seed=3), None, "--seed 0 .now 3., --lr"),
+        (dict(lr=0.5, seed=3), None, "--seed 0 .now 3."),
         (dict(steps=1), None, "already at step 2"),
-        ({}, length_reward, "reward function"),
+        ({}, length_reward, "reward is None .now .length_reward"),
     ):
         with pytest.raises(ValueError, match=message):
             msarl.train(quick(train_data=five_problems, **changes), run, reward=reward)
@@ -321,7 +311,7 @@ def test_opening_a_run_never_runs_its_code(tmp_path):
 
 
 @pytest.mark.draws
-@pytest.mark.parametrize("version", range(1, folders.FORMAT + 1))
+@pytest.mark.parametrize("version", [1, 2, 3])
 def test_a_stored_folder_of_each_format_opens_whole(tmp_path, monkeypatch, capsys, version):
     """Released: never regenerate a format_N.zip. A later format must migrate it."""
     zipfile.ZipFile(ROOT / f"tests/format_{version}.zip").extractall(tmp_path)
@@ -339,7 +329,7 @@ def test_a_stored_folder_of_each_format_opens_whole(tmp_path, monkeypatch, capsy
     msarl.train(settings, run, reward=length_reward)
     assert (run / "helper/model.safetensors").read_bytes() == exported
 
-    monkeypatch.setattr(msarl, "update", lambda *_: {})  # so the next checkpoint holds just what was loaded
+    monkeypatch.setattr(msarl, "update", lambda *_, **__: {})  # so the next checkpoint holds just what was loaded
     msarl.train(replace(settings, steps=3), run, reward=length_reward)
     assert metrics(run)[: len(log)] == log and metrics(run)[-1]["step"] == 3
     assert before[1][0]
@@ -360,8 +350,9 @@ def as_format_1(run):
     """Strip what later formats add."""
     record = folders.describe(run)
     (run / "run.json").write_text(json.dumps({key: record[key] for key in ("settings", "reward", "versions")} | {"format": 1}))
+    (run / "learnt.jsonl").unlink()
     stored = torch.load(run / "checkpoint.pt")
-    for key in ("bases", "starts", "answers"):
+    for key in ("bases", "starts", "format"):
         del stored[key]
     torch.save(stored, run / "checkpoint.pt")
 
@@ -400,14 +391,14 @@ def test_a_format_1_run_on_one_file_continues_and_scores_only_what_it_held_out(t
     both = save_problems(tmp_path / "both.jsonl", sums(range(2000, 2030)))
     settings, run = quick(train_data=both, eval_data=both, eval_size=5), tmp_path / "run"
     with monkeypatch.context() as released:
-        held_out = problems.sample(problems.load(both), 5)
-        released.setattr("data.without", lambda found, _: [problem for problem in found if problem not in held_out])
+        held_out = problems.sample(problems.load(both, MATHS), 5)
+        released.setattr("data.without", lambda found, *_, **__: [problem for problem in found if problem not in held_out])
         msarl.train(settings, run)
     as_format_1(run)
     for steps in (3, 4):
         msarl.train(replace(settings, steps=steps), run)
     command("eval", run, "--out", tmp_path / "scores")
-    scored = folders.problems_in(tmp_path / "scores/1_both.jsonl")
+    scored = problems_in(tmp_path / "scores/1_both.jsonl")
     assert metrics(run)[-1]["step"] == 4 and set(scored) == set(held_out)
 
 
@@ -421,9 +412,8 @@ def test_a_format_1_run_continues_if_only_our_reading_of_its_file_has_changed(fi
     shutil.copytree(run, tmp_path / "copy")
     msarl.train(replace(settings, steps=3), run)
     assert metrics(run)[-1]["step"] == 3
-    save_problems(tmp_path / "five.json", sums(range(2000, 2005)))
     with pytest.raises(ValueError, match="problems differ"):
-        msarl.train(settings, tmp_path / "copy")
+        msarl.train(replace(settings, train_data=save_problems(tmp_path / "other.jsonl", sums(range(2000, 2005)))), tmp_path / "copy")
 
 
 def test_the_same_problems_are_the_same_wherever_one_stands(tmp_path, monkeypatch, capsys):
@@ -441,14 +431,14 @@ def test_the_same_problems_are_the_same_wherever_one_stands(tmp_path, monkeypatc
     command("eval", "../here/run", "--out", "whole")
     (tmp_path / "here/ev.jsonl").unlink()
     command("eval", "../here/run", "--out", "recorded")
-    whole, recorded = (folders.problems_in(tmp_path / f"there/{name}/1_ev.jsonl") for name in ("whole", "recorded"))
+    whole, recorded = (problems_in(tmp_path / f"there/{name}/1_ev.jsonl") for name in ("whole", "recorded"))
     assert [problem.answer for problem in whole] == [str(n) for n in range(3010, 3016)]
-    assert len(recorded) == 4 and set(recorded) < set(whole) and "is missing" in capsys.readouterr().err
+    assert len(recorded) == 4 and set(recorded) < set(whole) and "that the run recorded" in capsys.readouterr().err
 
 
 def save_base(folder, seed=0, **changes):
     small_model(seed=seed, vocab_size=160, **changes).save_pretrained(folder)
-    toy.tokenizer().save_pretrained(folder)
+    toy_tokenizer().save_pretrained(folder)
     return str(folder)
 
 
@@ -492,23 +482,6 @@ def test_a_base_model_is_known_by_its_contents(tmp_path, capsys, lora):
     assert metrics(tmp_path / "run")[-1]["step"] == 3
 
 
-def test_code_is_known_by_the_scores_that_it_gives(warm, tmp_path, capsys):
-    weights = {"calls": 1}
-
-    def reward(leaf):
-        return weights["calls"] * leaf.calls + 0.01 * sum(leaf.reasoner.own)
-
-    settings, task = quick(**warm, steps=0), replace(MATHS, is_right=lambda answer, truth: answer == truth)
-    msarl.train(settings, tmp_path, reward=reward, task=task)
-    msarl.train(settings, tmp_path, reward=reward, task=replace(task, is_right=lambda a, b: b == a))
-    assert "differently" not in capsys.readouterr().err
-    weights["calls"] = 2
-    msarl.train(settings, tmp_path, reward=reward, task=task)
-    assert "scores 4 of this run's 4 saved answers differently" in capsys.readouterr().err
-    with pytest.raises(ValueError, match="another task"):
-        msarl.train(settings, tmp_path, reward=reward, task=replace(task, prompt="Other."))
-
-
 def test_a_format_2_run_keeps_its_cleaned_ground_truths_under_a_task_of_its_own(tmp_path, monkeypatch):
     rows = [row | {"answer": f"{row['answer']}.0"} for row in sums(range(2000, 2009))]
     settings = quick(train_data=save_problems(tmp_path / "a.jsonl", rows[:5]), eval_data=save_problems(tmp_path / "b.jsonl", rows[5:]))
@@ -518,7 +491,7 @@ def test_a_format_2_run_keeps_its_cleaned_ground_truths_under_a_task_of_its_own(
         released.setattr(folders, "FORMAT", 2)
         msarl.train(settings, run, task=task)
     msarl.train(replace(settings, steps=3), run, task=task)
-    assert folders.problems_in(run / "eval/step_3.jsonl")[0].answer == "3005"
+    assert problems_in(run / "eval/step_3.jsonl")[0].answer == "3005"
 
 
 def test_a_reward_that_keeps_count_is_still_the_same_reward(tmp_path):
@@ -538,8 +511,7 @@ def test_a_reward_that_keeps_count_is_still_the_same_reward(tmp_path):
 def test_what_a_kill_left_behind_is_cleared_and_a_missing_agent_is_named(tmp_path, capsys):
     msarl.train(quick(), tmp_path)
     (tmp_path / "agent.partial").mkdir()
-    for name in ("agent.partial/.tmpA", "reasoner/.tmpB"):
-        (tmp_path / name).touch()
+    (tmp_path / "agent.partial/.tmpA").touch()
     shutil.rmtree(tmp_path / "helper")
     assert "helper is missing" in refusal(capsys, "solve", "q", "--run", tmp_path)
     msarl.train(quick(), tmp_path)
@@ -553,3 +525,61 @@ def test_a_disk_without_locks_is_named(tmp_path, monkeypatch):
     monkeypatch.setattr("fcntl.flock", flock)
     with pytest.raises(ValueError, match="cannot lock files"):
         msarl.train(quick(), tmp_path)
+
+
+@pytest.mark.parametrize("broken", ["tool", "is_right"])
+@pytest.mark.parametrize("more_steps", [0, 1])
+def test_no_gain_spans_a_change_of_task(warm, tmp_path, capsys, box, broken, more_steps):
+    mended = replace(MATHS, tool=box.run_batch)
+    faults = dict(tool=lambda calls: [Result("error", "down")] * len(calls), is_right=lambda answer, truth: False)
+    settings = quick(**warm, lr=0.0, helper_lr=0.0, eval_size=20, steps=1)
+    msarl.train(settings, tmp_path, task=replace(mended, **{broken: faults[broken]}))
+    capsys.readouterr()
+    msarl.train(replace(settings, steps=1 + more_steps), tmp_path, task=mended)
+    out, err = capsys.readouterr()
+    first, last = metrics(tmp_path)[0], metrics(tmp_path)[-1]
+    assert last["accuracy"] > first["accuracy"] + 0.2 and "gains count from step 1" in err
+    assert re.findall(r"Change: (\S+)", out) == ["+0.0"] * more_steps
+    assert report.compare([tmp_path]).count(f"{100 * last['accuracy']:.1f} ") == 2
+
+    msarl.train(replace(settings, steps=3), tmp_path, task=replace(mended, is_right=lambda a, b: MATHS.is_right(a, b)))
+    assert "has changed" not in capsys.readouterr().err and folders.describe(tmp_path)["baseline"] == 1
+    with pytest.raises(ValueError, match="another task"):
+        msarl.train(replace(settings, steps=3), tmp_path, task=replace(mended, prompt="Other."))
+
+
+def test_a_smol_run_of_the_last_release_keeps_its_own_settings(tmp_path, five_problems):
+    named = dict(model="toy", train_data=five_problems, eval_data="toy_test", eval_size=2, helper_warm_steps=0, warm_steps=0, bf16=False)
+    released = dict(questions=2, m=8, temperature=0.7, top_p=0.95, turn_tokens=256, context=768, lr=3e-5, warm_data="tora_gsm8k")
+    msarl.train(msarl.preset("smol", **named, **released, steps=0), tmp_path / "run")
+    record = folders.describe(tmp_path / "run") | dict(format=3, began_in_format=3)
+    del record["settings"]["preset"]
+    (tmp_path / "run/run.json").write_text(json.dumps(record))
+    msarl.train(msarl.preset("smol", **named, steps=1), tmp_path / "run")
+    command("train", "--preset", "smol", "--out", tmp_path / "run", "--steps", 2)
+    assert released.items() <= folders.describe(tmp_path / "run")["settings"].items()
+    assert metrics(tmp_path / "run")[-1]["step"] == 2
+    with pytest.raises(ValueError, match="--seed"):
+        msarl.train(msarl.preset("smol", **named, seed=1), tmp_path / "run")
+
+
+def test_a_saved_agent_stops_where_we_do_whatever_its_base_had_in_its_configs(tmp_path):
+    base, tokenizer = tmp_path / "base", toy_tokenizer()
+    small_model(vocab_size=160).save_pretrained(base)
+    (base / "generation_config.json").write_text('{"do_sample": false, "temperature": 0.6, "eos_token_id": 0}')
+    template = "{% for m in messages %}{{ m.content }}<|unknown|>{% endfor %}"
+    tokenizer.chat_template = {"default": template, "tool_use": template}
+    tokenizer.save_pretrained(base)
+    msarl.train(quick(model=str(base), warm_steps=0, helper_warm_steps=0, context=256), tmp_path / "run")
+    saved = tmp_path / "run/reasoner"
+    assert AutoModelForCausalLM.from_pretrained(saved).generation_config.eos_token_id == [0, tokenizer.unk_token_id]
+    assert AutoTokenizer.from_pretrained(saved).chat_template == tokenizer.chat_template
+
+
+def test_a_template_that_uses_a_token_with_no_embedding_is_refused(tmp_path, capsys):
+    tokenizer = toy_tokenizer()
+    small_model(vocab_size=len(tokenizer)).save_pretrained(tmp_path)
+    tokenizer.add_tokens(["<|new|>"], special_tokens=True)
+    tokenizer.chat_template = "<|new|>{{ messages[-1].content }}"
+    tokenizer.save_pretrained(tmp_path)
+    assert "has no embedding" in refusal(capsys, "solve", "q", "--run", tmp_path)

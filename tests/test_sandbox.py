@@ -351,6 +351,13 @@ def test_honest_programs_read_the_given_files(layer: Sandbox, shop: Path, code: 
     assert layer.run(start + code.format(shop=shop)) == ("ok", output + "\n")
 
 
+def test_the_hook_alone_keeps_scipys_compiled_writers_out_of_reach(imitate, shop: Path) -> None:
+    imitate(NO_KERNEL)
+    with pytest.warns(RuntimeWarning), Sandbox(60, workers=1) as box:
+        result = box.run(f"import scipy.io\nscipy.io.mmwrite('{shop}/new.mtx', np.eye(2))")
+    assert "scipy.io is not available" in result.output and not (shop / "new.mtx").exists()
+
+
 def test_a_given_file_needs_no_extra_import_and_outlasts_a_change_of_folder(shop: Path, monkeypatch) -> None:
     monkeypatch.chdir(shop)
     with Sandbox(60, workers=1, files=["stock.txt"]) as box:

@@ -9,11 +9,11 @@ from pathlib import Path
 import numpy
 import pytest
 import transformers
-from conftest import DATA, ROOT, quick, qwen_like, save_problems
+from conftest import DATA, leaf_of, quick, qwen_like, save_problems
 
 import msarl
-from msarl_kit import lessons, scores, transcripts
-from rollout import MATHS, Fence, Leaf, Problem, Row, Tags, Task, rollout
+from msarl_kit import evaluation, lessons
+from rollout import MATHS, Fence, Problem, Tags, Task, rollout
 
 TASK = Task(prompt="", call=Tags("<s>", "</s>"), reply=Tags("<r>", "</r>"), tool=lambda calls: calls)
 
@@ -68,7 +68,7 @@ def test_a_verdict_may_be_any_plain_yes_or_no_and_may_be_awaited(verdict, right)
         return verdict
 
     for is_right in (lambda answer, truth: verdict, later):
-        assert replace(TASK, is_right=is_right).solves("a", Problem("q", "a")) is right
+        assert replace(TASK, is_right=is_right).scores([leaf_of(answer="a")]) == [right]
 
 
 @pytest.mark.parametrize("verdict", ["no", (False, "too short"), [False], {"score": 0}, -1, 2, float("nan")])
@@ -77,7 +77,7 @@ def test_a_verdict_that_is_merely_truthy_is_refused(scripted, verdict):
         return verdict if len(arguments) == 2 else [verdict]
 
     for part in ("is_right", "judge"):
-        with pytest.raises(ValueError, match=re.escape(f"my_check returned {verdict!r}")):
+        with pytest.raises(ValueError, match=re.escape(f"{part} returned {verdict!r}")):
             rollout(scripted(lambda text: "a", task=replace(TASK, **{part: my_check})), [Problem("q", "a")])
 
 
@@ -92,37 +92,16 @@ def test_a_judge_gets_the_finished_leaves_in_one_batch_and_may_give_partial_cred
     leaves = rollout(team, [Problem(question, "") for question in ("1", "0.25", "1" * 9)])
     assert batches == [["1", "0.25"]]
     assert [(leaf.score, leaf.correct) for leaf in leaves] == [(1, True), (0.25, False), (0, False)]
-    assert scores.summarise(leaves, 1, team.task)["score"] == pytest.approx(1.25 / 3)
+    assert evaluation.summarise(leaves, 1, team.task)["score"] == pytest.approx(1.25 / 3)
 
 
-def test_an_async_judge_may_ask_an_async_is_right(scripted):
-    async def is_right(answer, truth):
-        return answer == truth
-
-    async def judge(leaves):
-        return [task.solves(leaf.answer, leaf.problem) for leaf in leaves]
-
-    task = replace(TASK, is_right=is_right, judge=judge)
-    leaves = rollout(scripted(lambda text: "a", task=task), [Problem("q", "a"), Problem("q", "b")])
-    assert [leaf.correct for leaf in leaves] == [True, False]
-
-
-def test_an_answer_may_be_the_last_call_and_a_subclass_keeps_its_methods(scripted):
+def test_an_answer_may_be_the_last_call():
     assert replace(MATHS, answer=Fence("python")).find_answer(["```python\n1\n```", "```python\n2\n```"]) == "2\n"
-
-    class Lenient(Task):
-        def solves(self, answer, problem):
-            return True
-
-    team = scripted(lambda text: text[0], task=Lenient(prompt="", call=TASK.call, reply=TASK.reply))
-    team.reasoner.prompt = lambda system, user: team.reasoner.encode("mine")
-    (leaf,) = rollout(team, [Problem("q", "a")])
-    assert (leaf.answer, leaf.correct) == ("m", True)
 
 
 def test_otc_keeps_apart_problems_that_share_a_question():
     problems = [Problem("How many?", "", row={"database": Path(name)}) for name in "ab"]
-    leaves = [Leaf(problem=problem, reasoner=Row(), correct=True, calls=calls) for problem, calls in zip(problems, (0, 3)) for _ in range(4)]
+    leaves = [leaf_of(problem, correct=True, calls=calls) for problem, calls in zip(problems, (0, 3)) for _ in range(4)]
     msarl.score(leaves, quick(otc="group"))
     assert [leaf.reward for leaf in leaves] == [1] * 8
 
@@ -135,16 +114,16 @@ def test_the_notice_that_no_calls_are_left_is_the_tasks(scripted):
 
 @pytest.mark.parametrize("otc, expected", [("group", [1, 0.866, 0.9 * 0.866, 0.5]), ("cosine", [0.809, 0.623, 0.9 * 0.623, 0.5])])
 def test_otc_charges_partial_credit_too(otc, expected):
-    attempts = [dict(correct=True, calls=1), dict(correct=True, calls=2), dict(partial_credit=0.9, calls=2), dict(partial_credit=0.5)]
-    leaves = [Leaf(problem=Problem("q", "a"), reasoner=Row(), **attempt) for attempt in attempts]
+    attempts = [dict(correct=True, calls=1), dict(correct=True, calls=2), dict(score=0.9, calls=2), dict(score=0.5)]
+    leaves = [leaf_of(Problem("q", "a"), **attempt) for attempt in attempts]
     msarl.score(leaves, quick(otc=otc))
     assert [leaf.reward for leaf in leaves] == pytest.approx(expected, abs=1e-3)
 
 
-def test_the_majority_never_passes_an_answer_as_the_ground_truth():
+def test_the_majority_copes_with_a_grader_that_needs_a_real_ground_truth():
     task = replace(TASK, is_right=lambda answer, truth: answer in json.loads(truth))
-    leaves = [Leaf(problem=Problem("q", '["a", "b"]'), reasoner=Row(), answer=answer, correct=answer in "ab") for answer in "abxy"]
-    assert scores.summarise(leaves, 4, task)["majority"] == 1
+    leaves = [leaf_of(Problem("q", '["a", "b"]'), answer=answer, correct=answer in "ab") for answer in "abxy"]
+    assert evaluation.summarise(leaves, 4, task)["majority"] == 0.5
 
 
 def test_only_maths_cleans_its_ground_truths_and_a_judge_holds_out_whole_rows(tmp_path):
@@ -189,17 +168,17 @@ def test_function_calls_have_the_ids_of_qwens_own_template(scripted):
     assert leaf.correct and tokenizer.decode(own) == as_qwen_writes(GOOD) + "<|im_end|>9<|im_end|>"
 
     worked = replace(leaf.problem, transcript=f"{as_qwen_writes(GOOD)}\n{task.reply.wrap(output)}\n9")
-    (imitated,) = lessons.rows_of(team, transcripts.parse(worked, task))["reasoner"]
+    (imitated,) = lessons.rows_of(team, lessons.parse(worked, worked.transcript, task))["reasoner"]
     assert (imitated.ids, imitated.own) == (leaf.reasoner.ids, leaf.reasoner.own)
 
 
 @pytest.mark.parametrize(
     "calls, reply",
     [
-        (["{name: add}"], "not valid JSON"),
-        (['"add"'], "must have the form"),
+        (["{name: add}"], "as JSON of the form"),
+        (['"add"'], "as JSON of the form"),
         (['{"name": "sum", "arguments": {}}'], "no function 'sum'. Choose from add"),
-        (['{"name": "add", "arguments": {"b": 1}}'], "missing a required argument: 'a'"),
+        (['{"name": "add", "arguments": {"b": 1}}'], "missing 1 required positional argument: 'a'"),
         (['{"name": "add", "arguments": {"a": 1, "c": 1}}'], "unexpected keyword argument 'c'"),
         (['{"name": "add", "arguments": {"a": "1"}}'], "'a' must be of type integer"),
         (['{"name": "add", "arguments": {"a": 1, "b": 0}}'], "ZeroDivisionError"),
@@ -213,36 +192,33 @@ def test_a_bad_function_call_gets_a_reply_to_learn_from(scripted, calls, reply):
     assert leaf.tool_errors == 1 and reply in team.reasoner.decode(leaf.reasoner.ids)
 
 
-def test_a_template_that_hides_the_functions_is_refused(scripted):
+def test_a_template_that_hides_the_functions_is_refused():
     with pytest.raises(ValueError, match="shows no functions"):
-        rollout(scripted(lambda text: "", task=msarl.function_task([add], prompt="")), [Problem("q", "9")])
+        msarl.load_team(quick(), task=msarl.function_task([add], prompt=""))
 
 
-def in_the_docs(heading):
-    """What the first code block under a heading of docs/python.md defines."""
-    section = (ROOT / "docs/python.md").read_text(encoding="utf-8").partition(f"## {heading}\n")[2]
-    names = {"msarl": msarl}
-    exec(MATHS.find_call(section), names)
-    return names
+@pytest.mark.parametrize(
+    "task, truth, answers",
+    [
+        (replace(TASK, is_right=lambda a, b: a.lower() == b.lower()), "Oslo", ["Oslo", "oslo", "Bergen", "bergen", "BERGEN"]),
+        (MATHS, "2", ["0.75", "\\frac68", "\\frac68", "0.75", "2", "2", "2"]),
+        (MATHS, "2", ["\\frac68", "0.75", "\\frac68", "0.75", "2", "2", "2"]),
+    ],
+)
+def test_wrong_answers_vote_together_as_right_ones_do(task, truth, answers):
+    leaves = [leaf_of(Problem("q", truth), answer=answer, correct=task.is_right(answer, truth)) for answer in answers]
+    assert evaluation.summarise(leaves, len(leaves), task)["majority"] == 0
 
 
-def test_the_docs_notebook_keeps_variables_between_calls(scripted):
-    cells = ["x = 6\nprint('one')\n1 / 0", "def times(y):\n    return x * y", "times(7)"]
-    names = in_the_docs("A tool that knows its problem")
+def test_an_async_function_may_fail_without_ending_the_run():
+    async def halve(a: int) -> list:
+        """Halve a number.
 
-    def reasoner(text):
-        return [*(f"```python\n{cell}\n```" for cell in cells), "\\boxed{42}"][text.count("```output")]
+        Args:
+            a: The number.
+        """
+        return [2 // a]
 
-    with names["sandbox"]:
-        (leaf,) = rollout(scripted(reasoner, task=names["TASK"], max_calls=3), [Problem("q", "42")])
-    assert [text for who, text in leaf.turns if who == "tool"][1:] == ["", "42"]
-
-
-def test_the_docs_other_tasks_work_as_they_say():
-    animals = in_the_docs("Add a tool")["TASK"]
-    worked = Problem("7?", "owl", transcript="<find>7</find> <found>a red owl</found> owl. <answer>owl</answer>")
-    (example,) = transcripts.usable("docs", [worked], animals, max_calls=1)
-    assert example.outputs == animals.tool(["7"])
-    assert transcripts.share(example.turns[1], "a red owl", animals) == (["owl. "], "<answer>owl</answer>")
-    prices = in_the_docs("The model's own function calling")["TASK"]
-    assert prices.tool(['{"name": "price_of", "arguments": {"item": "fig"}}']) == [9]
+    calls = [json.dumps({"name": "halve", "arguments": {"a": a}}) for a in (1, 0)]
+    good, bad = msarl.function_task([halve], prompt="").tool(calls)
+    assert good == "[2]" and bad.status == "error" and "ZeroDivisionError" in bad.output

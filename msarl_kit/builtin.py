@@ -1,0 +1,207 @@
+"""The presets' own problems: look-ups in a gazetteer, the toy's sums, and examples for MAWPS."""
+
+import csv
+import heapq
+import itertools
+import json
+import operator
+import random
+import re
+from collections.abc import Callable
+from dataclasses import replace
+from functools import cache, partial
+from pathlib import Path
+
+from data import Problem, load
+from tool_task import MATHS, Tags, Task
+
+# ---- places: real records (see geonames/README.md), and questions from templates ----
+
+_TEMPLATES = {
+    "1 hop": [
+        "What is the {field} of {city}?",
+        "I am in {city}. What is this city's {field}?",
+        "Tell me {city}'s {field}.",
+    ],
+    "2 hops": [
+        "What is the {field} of the country that {city} is in?",
+        "I am in {city}. What is this country's {field}?",
+        "Find the country of {city}, and tell me its {field}.",
+    ],
+    "3 hops": [
+        "What is the {field} of the capital of the country that {city} is in?",
+        "I am in {city}. What is the {field} of this country's capital?",
+        "Find the capital of {city}'s country, and tell me its {field}.",
+    ],
+    # Here the first look-up is needless, which gives OTC something to find.
+    "2 hops, first stated": ["{city} is in {country}. What is that country's {field}?"],
+    "3 hops, first stated": ["{city} is in {country}. What is the {field} of the capital there?"],
+}
+_OF_A_CITY = ["population", "latitude", "longitude"]
+_OF_A_COUNTRY = ["capital", "currency", "calling code", "domain", "population"]
+
+
+@cache
+def _gazetteer() -> dict[str, dict[str, str]]:
+    """Each place's record, by name. Where a city has its country's name, the country wins."""
+    records = {}
+    for kind, table in (("city", "cities.csv"), ("country", "countries.csv")):
+        text = (Path(__file__).parent / "geonames" / table).read_text(encoding="utf-8")
+        for record in csv.DictReader(text.splitlines()):
+            record.pop("neighbours", None)
+            records[record[kind]] = record
+    return records
+
+
+@cache
+def _trigrams(name: str) -> set[str]:
+    padded = f"  {name.lower()} "
+    return {padded[i : i + 3] for i in range(len(padded) - 2)}
+
+
+def look_up(call: str, count: int = 1) -> str:
+    """The records nearest to "Nioro" in "Nioro: country". The field is there for the Helper."""
+    wanted = _trigrams(call.partition(":")[0].strip())
+
+    def likeness(name: str) -> float:
+        return len(wanted & _trigrams(name)) / len(wanted | _trigrams(name))
+
+    nearest = sorted(heapq.nlargest(count, _gazetteer(), key=likeness))  # the best is not first
+    return "\n".join(json.dumps(_gazetteer()[name], separators=(",", ":")) for name in nearest)
+
+
+PLACES = Task(
+    prompt="Look places up, then answer.",
+    prompt_without_tool="Answer.",
+    helper_prompt="Quote the fact that is needed.",
+    call=Tags("<lookup>", "</lookup>"),
+    reply=Tags("<result>", "</result>"),
+    tool=lambda calls: list(map(look_up, calls)),
+    answer=Tags("<answer>", "</answer>"),
+    is_right=lambda answer, truth: answer.lower() == truth.lower(),
+)
+
+
+def _cities(split: str) -> list[str]:
+    """The split is by country. A capital starts no question, since it would be its own answer."""
+    records = _gazetteer()
+    countries = [name for name, record in records.items() if "capital" in record]
+    countries = [name for name in countries if all(records[name].values())]
+    countries = [name for name in countries if "city" in records[records[name]["capital"]]]
+    random.Random(0).shuffle(countries)
+    chosen = {"test": countries[:30], "dev": countries[30:50]}.get(split, countries[50:])
+    capitals = {records[name]["capital"] for name in chosen}
+    cities = [name for name, record in records.items() if "city" in record]
+    return [city for city in cities if records[city]["country"] in chosen and city not in capitals]
+
+
+def places(split: str, size: int, skip_every: int = 0, records: int = 1) -> list[Problem]:
+    """Five kinds of question in turn. Examples have transcripts, and some skip a stated fact."""
+    rng = random.Random(split)
+    found = []
+    for number, city in enumerate(rng.sample(_cities(split), size)):
+        lap, kind = divmod(number, len(_TEMPLATES))
+        level, templates = list(_TEMPLATES.items())[kind]
+        hops = int(level[0])
+        field = rng.choice([["country", *_OF_A_CITY], _OF_A_COUNTRY, _OF_A_CITY][hops - 1])
+        fact, steps = city, []
+        for asked in [*["country", "capital"][: hops - 1], field]:
+            call = f"{fact}: {asked}"
+            fact = _gazetteer()[fact][asked.replace(" ", "_")]
+            output = look_up(call, records) if skip_every else ""
+            steps.append(f"<lookup>{call}</lookup>\n<result>{output}</result>\n{fact}\n")
+        if skip_every and level.endswith("stated") and lap % skip_every == 0:
+            del steps[0]
+        transcript = f"{''.join(steps)}<answer>{fact}</answer>" if skip_every else ""
+        template, country = templates[lap % len(templates)], _gazetteer()[city]["country"]
+        question = template.format(city=city, country=country, field=field)
+        found.append(Problem(question, fact, level, transcript=transcript))
+    return found
+
+
+# ---- toy: one program prints three values, and the question decides which of them matters ----
+
+_OPERATIONS = dict(sum=operator.add, difference=operator.sub, product=lambda a, b: a * b // 1000)
+
+
+def _toy(split: str, kinds: list[str]) -> list[Problem]:
+    """In an easy problem the second number is 1000. A chain needs two calls."""
+    # The first number decides the split, so no held-out one occurs in training.
+    firsts = random.Random(0).sample(range(2000, 9000), 7000)
+    firsts = {"test": firsts[:1000], "dev": firsts[1000:2000], "train": firsts[2000:]}[split]
+    awkward = [b for b in range(1111, 2000) if "0" not in str(b)]
+    rng = random.Random(split)
+    found: dict[str, Problem] = {}
+    while len(found) < (10_000 if split == "train" else 1000):
+        level = kinds[len(found) % len(kinds)]
+        asked, first = rng.choice(list(_OPERATIONS)), rng.choice(firsts)
+        others = [1000] if level == "easy" else rng.sample(awkward, 2 if level == "chain" else 1)
+        values = list(itertools.accumulate([first, *others], _OPERATIONS[asked]))
+        printed = itertools.product(_OPERATIONS.values(), zip(values, others))
+        # A model this small learns to copy only from a fixed distance.
+        if all(1000 <= operation(*pair) <= 9999 for operation, pair in printed):
+            asked = asked.replace("product", "product in thousands")
+            question = f"What is the {asked} of {' and '.join(map(str, [first, *others]))}?"
+            found[question] = Problem(question, str(values[-1]), level)
+    return list(found.values())
+
+
+def teach_toy(problem: Problem, rng: random.Random) -> str:
+    """A transcript that shows every move, but on a hard problem mostly reads the next value."""
+    value, *others = map(int, re.findall(r"\d+", problem.question))
+    names, transcript = list(_OPERATIONS), ""
+    for other in others:
+        # Made-up digits, so that a value can only be read. Real ones can be half guessed.
+        printed = {name: rng.randrange(1000, 10_000) for name in names}
+        slips = problem.level == "hard" and rng.random() < 0.7
+        name = names[(names.index(problem.question.split()[3]) + slips) % 3]
+        program = "print(dict(sum=a + b, difference=a - b, product=a * b // 1000))"
+        transcript += _worked(f"a, b = {value}, {other}\n{program}", printed)
+        value = printed[name]
+        transcript += f"The {name} is {value}\n"
+    return f"{transcript}The answer is \\boxed{{{value}}}."
+
+
+def _worked(program: str, output: object) -> str:
+    return f"{MATHS.call.wrap(program)}\n{MATHS.reply.wrap(str(output))}\n"
+
+
+# ---- mawps_examples: training problems that just one short program solves ----
+
+
+def _mawps_examples() -> list[Problem]:
+    # How many examples we want of each kind: the count of its numbers, and then its operators.
+    wanted = {"2+": 6, "2-": 6, "2*": 6, "2/": 6, "3+": 4, "3-": 4, "3++": 4, "3--": 2}
+    training, found = load("mawps_train"), []
+    for problem in random.Random(0).sample(training, len(training)):
+        numbers = re.findall(r"\d+(?:\.\d+)?", re.sub(r"(?<=\d),(?=\d{3})", "", problem.question))
+        programs = []
+        for a, b in itertools.combinations(numbers, 2):
+            programs += [f"{a} {sign} {b}" for sign in "+-*/"] + [f"{b} - {a}", f"{b} / {a}"]
+        if len(numbers) == 3:
+            programs += [" + ".join(numbers), " - ".join(numbers)]
+        programs = programs if all(map(float, numbers)) else []
+        right = [text for text in programs if abs(eval(text) - float(problem.answer)) < 1e-9]
+        kind = f"{len(numbers)}{''.join(right[0].split()[1::2])}" if len(right) == 1 else ""
+        if wanted.get(kind):
+            wanted[kind] -= 1
+            program, answer = right[0], problem.answer
+            conclusion = f"It is {answer}. So \\boxed{{{answer}}}."
+            transcript = _worked(f"print({program})", eval(program)) + conclusion
+            solution = f"{program} = <<{program}={answer}>>{answer}"
+            found.append(replace(problem, transcript=transcript, solution=solution))
+    return found
+
+
+TASKS = {"maths": MATHS, "places": PLACES}
+SETS: dict[str, Callable[[], list[Problem]]] = {
+    "mawps_examples": _mawps_examples,
+    "places_train": partial(places, "train", 1000),
+    "places_dev": partial(places, "dev", 100),
+    "places_test": partial(places, "test", 150),
+    "places_examples": partial(places, "examples", 20, skip_every=4),
+    "places_more_examples": partial(places, "more_examples", 100, skip_every=3),
+}
+for _split in ("train", "dev", "test"):
+    SETS[f"toy_{_split}"] = partial(_toy, _split, ["easy", "hard", "easy", "hard", "easy"])
+    SETS[f"toy2_{_split}"] = partial(_toy, _split, ["easy", "hard", "easy", "chain", "easy"])
