@@ -133,6 +133,15 @@ def animals_are_looked_up(reader, scripted):
     assert leaf.correct
 
 
+@after_the_block_with('files=["sales.csv"]')
+def programs_read_that_table_and_no_other(reader, scripted):
+    total = "import pandas\nsales = pandas.read_csv('sales.csv')\nprint(sales[sales.region == 'south'].amount.sum())"
+    turns = [f"```python\n{program}\n```" for program in (total, "open('held_out.csv').read()")]
+    allowed, refused = outputs_of(play(scripted, reader.names["TASK"], [*turns, "\\boxed{42}"]))
+    assert allowed == "18"
+    assert refused.startswith("PermissionError")
+
+
 @after_the_block_with("def notebook(")
 def the_notebook_keeps_its_variables(reader, scripted):
     cells = ["x = 6\nprint('one')\n1 / 0", "def times(y):\n    return x * y", "times(7)"]
