@@ -20,15 +20,6 @@ from torch import Tensor
 from torch.nn.functional import cross_entropy
 from torch.utils.checkpoint import checkpoint
 
-__all__ = [
-    "clipped_loss",
-    "helper_advantages",
-    "otc_factor",
-    "reasoner_advantages",
-    "standardise",
-    "token_logprobs",
-]
-
 
 def otc_factor(calls: int, fewest: int | None = None, c: float = 3.0) -> float:
     """OTC-PO's r_tool for a trajectory with k = `calls`. The reward is correctness * r_tool.

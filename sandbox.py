@@ -33,8 +33,6 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, Literal, NamedTuple, NoReturn
 
-__all__ = ["Result", "Sandbox", "SandboxError"]
-
 _PACKAGES = ("mpmath", "numpy", "scipy", "sympy")
 _MODULES = """__future__ abc array bisect calendar cmath collections copy csv dataclasses datetime
     decimal enum fractions functools heapq itertools json math numbers operator pprint random re

@@ -8,6 +8,7 @@ import operator
 import random
 import re
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
 from functools import cache, partial
 from pathlib import Path
@@ -169,28 +170,47 @@ def _worked(program: str, output: object) -> str:
 # ---- mawps_examples: training problems that just one short program solves ----
 
 
+# How many examples we want of each kind. RL only strengthens what is sampled, so they show every
+# program, where a, b and c are a question's numbers, and every way to slip in copying a number.
+_WANTED = {"a + b": 5, "a - b": 3, "b - a": 3, "a * b": 6, "a / b": 3, "b / a": 3}
+_WANTED |= {"a + c": 1, "b + c": 1, "a - c": 1, "b - c": 1, "a + b + c": 3, "a - b - c": 1}
+_SLIPS = {"thousands": 3, "rounding error": 3, "decimals": 3}
+
+
 def _mawps_examples() -> list[Problem]:
-    # How many examples we want of each kind: the count of its numbers, and then its operators.
-    wanted = {"2+": 6, "2-": 6, "2*": 6, "2/": 6, "3+": 4, "3-": 4, "3++": 4, "3--": 2}
-    training, found = load("mawps_train"), []
+    wanted = _WANTED | _SLIPS
+    training = load("mawps_train")
+    examples = []
     for problem in random.Random(0).sample(training, len(training)):
-        numbers = re.findall(r"\d+(?:\.\d+)?", re.sub(r"(?<=\d),(?=\d{3})", "", problem.question))
-        programs = []
-        for a, b in itertools.combinations(numbers, 2):
-            programs += [f"{a} {sign} {b}" for sign in "+-*/"] + [f"{b} - {a}", f"{b} / {a}"]
-        if len(numbers) == 3:
-            programs += [" + ".join(numbers), " - ".join(numbers)]
-        programs = programs if all(map(float, numbers)) else []
-        right = [text for text in programs if abs(eval(text) - float(problem.answer)) < 1e-9]
-        kind = f"{len(numbers)}{''.join(right[0].split()[1::2])}" if len(right) == 1 else ""
-        if wanted.get(kind):
+        programs = _right_programs(problem)
+        if len(programs) != 1:
+            continue
+        [(kind, program)] = programs.items()
+        answer, output = problem.answer, str(eval(program))
+        if re.search(r"\d,\d{3}", problem.question):
+            kind = "thousands"
+        elif "." in answer:
+            kind = "decimals" if output == answer else "rounding error"
+        if wanted[kind]:
             wanted[kind] -= 1
-            program, answer = right[0], problem.answer
             conclusion = f"It is {answer}. So \\boxed{{{answer}}}."
-            transcript = _worked(f"print({program})", eval(program)) + conclusion
+            transcript = _worked(f"print({program})", output) + conclusion
             solution = f"{program} = <<{program}={answer}>>{answer}"
-            found.append(replace(problem, transcript=transcript, solution=solution))
-    return found
+            examples.append(replace(problem, transcript=transcript, solution=solution))
+    return examples
+
+
+def _right_programs(problem: Problem) -> dict[str, str]:
+    """The wanted programs that give the ground truth: {"b - a": "12 - 5"}."""
+    numbers = re.findall(r"\d+(?:\.\d+)?", re.sub(r"(?<=\d),(?=\d{3})", "", problem.question))
+    values = dict(zip("abc", numbers))
+    right = {}
+    for kind in _WANTED:
+        program = " ".join(values.get(word, word) for word in kind.split())
+        with suppress(NameError, ZeroDivisionError):  # there may be no c
+            if abs(eval(program) - float(problem.answer)) < 1e-9:
+                right[kind] = program
+    return right
 
 
 TASKS = {"maths": MATHS, "places": PLACES}

@@ -40,8 +40,12 @@ def main(train: Callable[..., None], argv: Sequence[str] | None = None) -> None:
     try:
         if args.command == "train":
             _train(args, named, train)
+        elif args.command == "solve":
+            _solve(args, named)
+        elif args.command == "plot":
+            _plot(args)
         else:
-            {"solve": _solve, "plot": _plot}.get(args.command, _measure)(args, named)
+            _measure(args, named)
     except KeyboardInterrupt:
         print("\nStopped. To continue a run, give the same command again.", file=sys.stderr)
         sys.exit(130)
@@ -135,7 +139,7 @@ def _solve(args: argparse.Namespace, named: Record) -> None:
                 print(json.dumps({key: record[key] for key in keys}, default=str), file=file)
 
 
-def _plot(args: argparse.Namespace, _: Record) -> None:
+def _plot(args: argparse.Namespace) -> None:
     print(report.compare(args.runs))
     report.draw(args.runs, args.out)
     for folder in args.runs:

@@ -51,8 +51,10 @@ def replays(team: Team, questions: list[Problem], saved: list[Record]) -> bool:
             leaf.history += (calls[-1].text,)
         leaves.append(leaf)
     for result, output in zip(team.task.run(calls, team.sandbox), outputs):
-        now, (start, *middle) = result.output.strip(), output.split(CUT)
-        if now != output and not (middle and now.startswith(start) and now.endswith(middle[-1])):
+        now = result.output.strip()
+        start, was_cut, end = output.partition(CUT)
+        has_its_ends = now.startswith(start) and now.endswith(end.rpartition(CUT)[2])
+        if now != output and not (was_cut and has_its_ends):
             return False
     judge(team.task, leaves)
     return [leaf.correct for leaf in leaves] == [record["correct"] for record in saved]
@@ -226,7 +228,9 @@ def sets_for(team: Team, source: Path, names: list[str], limit: int | None) -> R
             print(f"Scoring the problems that the run recorded as {name}.", file=sys.stderr)
             recorded = folders.read_rows(source / f"eval/step_{record['baseline']}.jsonl")
             sets = {name: list(map(folders.as_problem, recorded))}
-    for name in names or ([] if sets else ["math500"]):
+    elif not names:
+        names = ["math500"]
+    for name in names:
         sets[name] = problems.load(name, task)
 
     for name, found in sets.items():

@@ -77,7 +77,7 @@ def _usable(team: Team, problems: list[Problem], must_be_right: bool) -> list[Pr
     for problem in problems:
         try:
             leaf = parse(problem, problem.transcript, team.task)
-            if leaf.calls > team.settings.max_calls * team.has_tool:
+            if leaf.calls > (team.settings.max_calls if team.has_tool else 0):
                 raise ValueError("have more calls than --max-calls or --mode allows")
             if not rows_of(team, leaf)["reasoner"]:
                 raise ValueError("are longer than --context")
@@ -161,8 +161,9 @@ def rows_of(team: Team, leaf: Leaf) -> dict[str, list[Row]]:
         row = with_reply(team, row, reply)
     row = _with_written(task, reasoner, row, turn, ends=True)
     longest = max(len(each.ids) for each in (row, *helper_rows))
-    fits = longest <= min(map(team.context_of, team.agents.values()))
-    return {"reasoner": [row] * fits, "helper": helper_rows * fits}
+    if longest > min(map(team.context_of, team.agents.values())):
+        return {"reasoner": [], "helper": []}
+    return {"reasoner": [row], "helper": helper_rows}
 
 
 def _with_written(task: Task, agent: Agent, row: Row, text: str, ends: bool) -> Row:
@@ -170,7 +171,9 @@ def _with_written(task: Task, agent: Agent, row: Row, text: str, ends: bool) -> 
     marks = ["<think>", "</think>"]
     for syntax in (task.call, task.answer):
         marks += [getattr(syntax, "opening", ""), getattr(syntax, "closing", "")]
-    ids = agent.encode(agent.escape(text, but=marks)) + [agent.end_id] * ends
+    ids = agent.encode(agent.escape(text, but=marks))
+    if ends:
+        ids.append(agent.end_id)
     return replace(row, temperature=1.0).sampled(Sample(ids))
 
 

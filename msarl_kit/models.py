@@ -82,9 +82,11 @@ def _pick_device(name: str) -> torch.device:
     usable = ["cpu"]
     if torch.cuda.is_available():
         usable += ["cuda", *(f"cuda:{i}" for i in range(torch.cuda.device_count()))]
-    if name not in ("auto", *usable):
+    if name == "auto":
+        name = "cuda" if "cuda" in usable else "cpu"
+    if name not in usable:
         raise ValueError(f"--device {name} is not available: choose from {', '.join(usable)}")
-    return torch.device(usable[:2][-1] if name == "auto" else name)
+    return torch.device(name)
 
 
 def has_bf16(device: torch.device) -> bool:

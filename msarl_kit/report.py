@@ -5,6 +5,7 @@ import re
 from collections import defaultdict
 from collections.abc import Sequence
 from importlib.util import find_spec
+from itertools import chain
 from pathlib import Path
 from statistics import fmean, stdev
 from typing import Any
@@ -35,20 +36,24 @@ def cause_of(leaf: Record) -> str | None:
     """Why a saved leaf failed: the first of `CAUSES` that applies."""
     if leaf["correct"]:
         return None
-    speakers = [who for who, _ in leaf["turns"]]
+    if leaf["truncated"]:
+        return "ran out of tokens"
+    if leaf["answer"] is None:
+        return "gave no answer"
+    if not leaf["calls"]:
+        return "made no call"
+    if leaf.get("tool_errors"):
+        return "tool failed"
+
     in_output = held(leaf, "tool")
-    applies = [
-        leaf["truncated"],
-        leaf["answer"] is None,
-        not leaf["calls"],
-        leaf.get("tool_errors"),
-        not in_output and any(CUT in text for _, text in leaf["turns"]),
-        in_output and "helper" in speakers and not held(leaf, "helper"),
-        in_output or held(leaf, "helper"),
-        leaf["gold"],
-        True,  # there is no ground truth to look for
-    ]
-    return next(cause for cause, does in zip(CAUSES, applies) if does)
+    if not in_output and any(CUT in text for _, text in leaf["turns"]):
+        return "output was cut"
+    if held(leaf, "helper"):
+        return "Reasoner lost it"
+    if in_output:
+        has_helper = any(who == "helper" for who, _ in leaf["turns"])
+        return "Helper lost it" if has_helper else "Reasoner lost it"
+    return "output lacked it" if leaf["gold"] else "judged wrong"
 
 
 def held(leaf: Record, speaker: str) -> bool:
@@ -130,16 +135,26 @@ def by_level(leaves: list[Record]) -> Record:
 
 def trees_to_keep(leaves: list[Leaf], settings: Settings) -> list[Record]:
     """The leaves of a step's two most varied trees, with the advantage of each turn's tokens."""
+
+    def variety(tree: list[Leaf]) -> tuple[bool, float]:
+        moves_the_helper = any(map(_helper_advantage, tree))
+        return moves_the_helper, stdev(leaf.reward for leaf in tree)
+
     trees = chunks(leaves, math.prod(settings.tree_shape))
-    trees.sort(key=lambda tree: -stdev(leaf.reward for leaf in tree))
+    trees.sort(key=variety, reverse=True)
     kept = []
-    for leaf in sum(trees[:2], []):
-        reasoner = leaf.reasoner.advantages or [0.0]
-        helper = sum(leaf.helper[0].advantages[:1]) if leaf.helper else None
-        later = [{"reasoner": reasoner[-1], "helper": helper}.get(who) for who, _ in leaf.turns[1:]]
-        advantages = [reasoner[0], *later]
+    for leaf in chain(*trees[:2]):
+        by_token = leaf.reasoner.advantages or [0.0]
+        after_fork = {"reasoner": by_token[-1], "helper": _helper_advantage(leaf)}
+        advantages = [by_token[0]] + [after_fork.get(turn.who) for turn in leaf.turns[1:]]
         kept.append(folders.of_leaf(leaf) | {"reward": leaf.reward, "advantages": advantages})
     return kept
+
+
+def _helper_advantage(leaf: Leaf) -> float:
+    """All of the Helper's tokens in one leaf have the same."""
+    advantages = leaf.helper[0].advantages if leaf.helper else []
+    return advantages[0] if advantages else 0.0
 
 
 def _read(folder: Path) -> Record:
@@ -162,11 +177,13 @@ def _outcome(folder: Path) -> Record:
     end = f"after {last['step']} steps"
 
     levels = [["held out", start, "calls", end, "calls"]]
-    for key in [key for key in first if key.startswith("accuracy/") and key in last] + ["accuracy"]:
-        levels.append([key.partition("/")[2] or "all"])
+    keys = [key for key in first if key.startswith("accuracy/") and key in last]
+    for key in [*keys, "accuracy"]:
+        line = [key.partition("/")[2] or "all"]
         for row in (first, last):
             calls = row[key.replace("accuracy", "tool_calls", 1)]
-            levels[-1] += [f"{row[key]:.1%}", f"{calls:.2f}"]
+            line += [f"{row[key]:.1%}", f"{calls:.2f}"]
+        levels.append(line)
 
     causes = [["why it failed", start, end]]
     then, now = list(map(cause_of, before)), list(map(cause_of, after))
@@ -200,13 +217,16 @@ def write_page(folder: Path) -> None:
     run = _outcome(folder)
     groups: Record = {name: defaultdict(list) for name in ("Fixed", "Broken", "Still wrong")}
     for old, new in run["pairs"]:
-        if not (old["correct"] and new["correct"]):
-            name = "Fixed" if new["correct"] else "Broken" if old["correct"] else "Still wrong"
-            groups[name][cause_of(new) or cause_of(old)].append((old, new))
+        if not new["correct"]:
+            name = "Broken" if old["correct"] else "Still wrong"
+            groups[name][cause_of(new)].append((old, new))
+        elif not old["correct"]:
+            groups["Fixed"][cause_of(old)].append((old, new))
+
+    m, n = Settings(**run["settings"]).tree_shape
     trees = {}
     for step in sorted({1, run["after"]["step"]}):
         saved = folders.read_rows(folder / f"trees/step_{step}.jsonl")
-        m, n = Settings(**run["settings"]).tree_shape
         trees[step] = [chunks(tree, n) for tree in chunks(saved, m * n)]
     as_text = folder / f"eval/step_{run['after']['step']}.txt"  # trees, before format 4
     run["text_trees"] = as_text.read_text(errors="replace") if as_text.exists() else ""
@@ -237,7 +257,8 @@ def _arms(run_folders: list[Path]) -> dict[str, list[Record]]:
     for traits, runs in arms:
         parts = []
         for key, value in traits.items():
-            if 2 * sum(other[key] == value for other, _ in arms) <= len(arms):
+            alike = sum(other[key] == value for other, _ in arms)
+            if alike <= len(arms) / 2:  # what most arms share goes without saying
                 parts.append(f"{key}={_shown(key, value, runs[0])}")
         name = ", ".join(parts) or traits["preset"] or "usual"
         named[f"{name} ({runs[0]['folder']})" if name in named else name] = runs
@@ -278,19 +299,26 @@ def draw(run_folders: list[Path], path: Path) -> None:
     for panel, key in zip(figure.subplots(1, len(_CURVES)), _CURVES):
         panel.set(title=key.replace("_", " "), xlabel="RL step")
         for number, runs in enumerate(arms.values()):
-            for split, style in (("eval", dict(marker="o")), ("train", dict(alpha=0.4))):
-                by_step = defaultdict(list)
-                for row in sum((run["log"] for run in runs), []):
-                    if row["split"] == split and row.get(key) is not None:
-                        by_step[row["step"]].append(row[key])
-                steps, seeds, colour = list(by_step), by_step.values(), f"C{number}"
-                panel.plot(steps, list(map(fmean, seeds)), color=colour, **style)
-                low, high = list(map(min, seeds)), list(map(max, seeds))
-                panel.fill_between(steps, low, high, color=colour, alpha=0.15, linewidth=0)
+            log = list(chain(*(run["log"] for run in runs)))
+            _draw_band(panel, log, "eval", key, color=f"C{number}", marker="o")
+            _draw_band(panel, log, "train", key, color=f"C{number}", alpha=0.4)
     labels = [name.replace("$", r"\$") for name in arms]  # $...$ would be a formula
     title = "dots: held out; faint: training; bands: the range of the seeds"
     figure.legend(panel.lines[::2], labels, title=title, loc="outside lower center", ncols=2)
     figure.savefig(path)
+
+
+def _draw_band(panel: Any, log: list[Record], split: str, key: str, **style: Any) -> None:
+    by_step = defaultdict(list)
+    for row in log:
+        if row["split"] == split and row.get(key) is not None:
+            by_step[row["step"]].append(row[key])
+    steps = sorted(by_step)
+    means = [fmean(by_step[step]) for step in steps]
+    lows = [min(by_step[step]) for step in steps]
+    highs = [max(by_step[step]) for step in steps]
+    panel.plot(steps, means, **style)
+    panel.fill_between(steps, lows, highs, color=style["color"], alpha=0.15, linewidth=0)
 
 
 def draw_gaps(rows: dict[str, Record], path: Path) -> None:

@@ -23,6 +23,7 @@ import torch
 from safetensors import SafetensorError, safe_open
 from tqdm import tqdm
 
+from data import Problem
 from msarl_kit import evaluation, folders, models, problems, report
 from msarl_kit.folders import Record
 from msarl_kit.problems import Problems
@@ -119,7 +120,9 @@ class Run:
         old = stored["settings"] | stored["task"] | {"reward": stored["reward"]}
         new = folders.of_settings(given) | self._record["task"] | {"reward": self._record["reward"]}
         free = [setting.name for setting in fields(given) if setting.metadata["free"]]
-        free += [key for key, _ in folders.paths_in(given).items() & stored["paths"].items()]
+        for key, path in folders.paths_in(given).items():
+            if path == stored["paths"].get(key):  # the same file, named from another folder
+                free.append(key)
         for key in old:
             if old[key] != new.get(key, old[key]) and key not in free:
                 what = flag(key) if key in vars(given) else f"another task (--task) whose {key} is"
@@ -149,6 +152,11 @@ class Run:
         if self.settings.tensorboard:
             self._log_to_tensorboard()
 
+        self._write_start(training + sets.worked)
+        return sets._replace(training=training)
+
+    def _write_start(self, learnt: list[Problem]) -> None:
+        """Bring the folder's other files into line with the checkpoint."""
         self._needs_baseline = self.is_new or not self._baseline_holds()
         if self._needs_baseline:
             self._record["baseline"] = self.step
@@ -157,17 +165,16 @@ class Run:
         self._record |= dict(format=folders.FORMAT, paths=folders.paths_in(self.settings))
         self._record["settings"] = folders.of_settings(self.settings)
         folders.write_text(self.folder / "run.json", json.dumps(self._record, indent=2))
+
         # What was logged after the checkpoint is about to be done again.
         folders.write_rows(self.folder / "metrics.jsonl", self._log)
         for path in self.folder.glob("*/step_*"):
             if path.stem[5:].isdigit() and int(path.stem[5:]) > self.step:
                 path.unlink()
         if self.is_new:
-            learnt = map(folders.of_problem, training + sets.worked)
-            folders.write_rows(self.folder / "learnt.jsonl", list(learnt))
+            folders.write_rows(self.folder / "learnt.jsonl", list(map(folders.of_problem, learnt)))
         elif any(folders.step_of(self.folder / name) != self.step for name in self._agents):
             self._save_agents()  # the run died between its last checkpoint and these
-        return sets._replace(training=training)
 
     def _restore(self, state: Record) -> None:
         self.step, self._log, self.fewest_calls = state["step"], state["log"], state["fewest_calls"]
@@ -221,7 +228,8 @@ class Run:
             from torch.utils.tensorboard import SummaryWriter
         except ImportError as error:
             raise ValueError("--tensorboard needs its package: pip install tensorboard") from error
-        writer = SummaryWriter(self.folder / "tensorboard", purge_step=self.step + bool(self._log))
+        first_new_step = self.step + 1 if self._log else 0
+        writer = SummaryWriter(self.folder / "tensorboard", purge_step=first_new_step)
         self._closing.callback(writer.close)
 
         def write(row: Record) -> None:
@@ -257,9 +265,11 @@ class Run:
         """Each only if it is due."""
 
         def is_due(every: int) -> bool:
-            return self.step in (0, self.settings.steps) or every > 0 and self.step % every == 0
+            is_first_or_last = self.step in (0, self.settings.steps)
+            return is_first_or_last or (every > 0 and self.step % every == 0)
 
-        self._is_saved &= bool(self._log)  # the warm start is worth keeping
+        if not self._log:  # the warm start is worth keeping
+            self._is_saved = False
         is_done = self._log and self._log[-1]["split"] == "eval"
         if self._needs_baseline or (is_due(self.settings.eval_every) and not is_done):
             answers = evaluation.answer_greedily(self._team, self._held_out)

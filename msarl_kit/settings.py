@@ -161,8 +161,11 @@ def check(settings: Settings, training: bool = True) -> None:
         if get_origin(setting.type) is Literal and value not in get_args(setting.type):
             raise ValueError(f"{name} must be one of {get_args(setting.type)}, not {value!r}")
         may_be_zero = setting.metadata["zero"] or (name == "--temperature" and not training)
-        if setting.type in (int, float) and not (0 < value < math.inf or may_be_zero and not value):
-            raise ValueError(f"{name} must be above 0{', or 0' * may_be_zero}, not {value}")
+        if setting.type not in (int, float) or (may_be_zero and value == 0):
+            continue
+        if not 0 < value < math.inf:
+            bound = "above 0, or 0" if may_be_zero else "above 0"
+            raise ValueError(f"{name} must be {bound}, not {value}")
 
     has_helper = settings.mode == "msarl"
     for name in ("helper", "freeze_helper", "flat_advantage", "shared"):
