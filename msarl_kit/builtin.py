@@ -167,7 +167,19 @@ def _worked(program: str, output: object) -> str:
     return f"{MATHS.call.wrap(program)}\n{MATHS.reply.wrap(str(output))}\n"
 
 
-# ---- mawps_examples: training problems that just one short program solves ----
+# ---- MAWPS: the training problems less their repeats, and worked examples from among them ----
+
+
+def _mawps_varied() -> list[Problem]:
+    """MAWPS retells some stories 40 times. Once learnt, they only give groups of equal rewards."""
+    kept, wordings = [], list[set[str]]()
+    for problem in load("mawps_train"):
+        words = set(re.findall(r"\b[a-z]+\b", problem.question))  # with no names or numbers
+        alike = [other for other in wordings if len(words & other) >= len(words | other) / 2]
+        if len(alike) < 2:
+            kept.append(problem)
+            wordings.append(words)
+    return kept
 
 
 # How many examples we want of each kind. RL only strengthens what is sampled, so they show every
@@ -178,6 +190,7 @@ _SLIPS = {"thousands": 3, "rounding error": 3, "decimals": 3}
 
 
 def _mawps_examples() -> list[Problem]:
+    """Problems that just one short program solves."""
     wanted = _WANTED | _SLIPS
     training = load("mawps_train")
     examples = []
@@ -215,6 +228,7 @@ def _right_programs(problem: Problem) -> dict[str, str]:
 
 TASKS = {"maths": MATHS, "places": PLACES}
 SETS: dict[str, Callable[[], list[Problem]]] = {
+    "mawps_varied": _mawps_varied,
     "mawps_examples": _mawps_examples,
     "places_train": partial(places, "train", 1000),
     "places_dev": partial(places, "dev", 100),

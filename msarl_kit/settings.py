@@ -109,9 +109,9 @@ _SMALL = dict(
 PRESETS: dict[str, dict[str, Any]] = {
     "paper": {},
     "smol": _SMALL | dict(
-        train_data="mawps_train", eval_data="mawps_test", warm_data="mawps_examples",
+        train_data="mawps_varied", eval_data="mawps_test", warm_data="mawps_examples",
         questions=32, m=8, n=2, temperature=1.2, turn_tokens=64, helper_tokens=24, context=1024,
-        steps=30, lr=3e-5, helper_lr=1e-5, warm_steps=20, helper_warm_steps=10,
+        steps=40, lr=4e-5, helper_lr=1e-5, warm_steps=12, helper_warm_steps=10, warm_lr=1.5e-4,
         divide_by_std=False, timeout=2.0, eval_every=0, save_every=10,
     ),
     "places": _SMALL | dict(

@@ -28,7 +28,7 @@ EXPLORING = dict(
 # An arm's name begins with its preset's. `records` is how many a look-up returns.
 ARMS: dict[str, dict[str, Any]] = {
     "smol": {},
-    "smol-more-sft": dict(steps=0, warm_steps=60, helper_warm_steps=30),
+    "smol-more-sft": dict(steps=0, warm_steps=36, helper_warm_steps=30),
     "smol-frozen-reasoner": dict(lr=0.0),
     "smol-one": dict(mode="tool"),
     "smol-no-tool": dict(mode="cot"),
