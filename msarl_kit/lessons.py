@@ -216,6 +216,11 @@ def _words(text: str) -> set[str]:
 
 
 def _unboxed(sentence: str) -> str:
-    inside = last_boxed(sentence) or ""
-    box = rf"\\(?:boxed|fbox)\s*\{{?\s*{re.escape(inside)}\s*\}}?"
-    return re.sub(rf"\${box}\$|\\\({box}\\\)|{box}", lambda _: inside, sentence)
+    while inside := last_boxed(sentence):
+        exact = re.escape(inside)
+        box = rf"\\(?:boxed|fbox)\s*(?:\{{\s*{exact}\s*\}}|{exact})"
+        pieces = re.split(rf"\${box}\$|\\\({box}\\\)|{box}", sentence)
+        if len(pieces) == 1:
+            break
+        sentence = inside.join(pieces)
+    return sentence

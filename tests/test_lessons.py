@@ -7,6 +7,7 @@ from itertools import groupby, islice
 import pytest
 from conftest import DATA, leaf_of, quick, save_problems
 
+import data
 import msarl
 from data import Problem
 from msarl_kit import lessons
@@ -80,6 +81,11 @@ def test_real_transcripts_come_apart_and_go_back_together():
         assert "boxed" not in "".join(sentences)
 
 
+def test_the_helper_is_shown_no_box_however_many_a_sentence_has():
+    sentences, rest = lessons.share(r"It takes $\boxed{25}$ hours and $\boxed{2}$ minutes.", "25 2", MATHS)
+    assert sentences == ["It takes 25 hours and 2 minutes."] and r"\boxed{2}" in rest
+
+
 def rows_for(role, team, settings, problems):
     return {name: rows for name, _, rows in lessons.course(team, settings, problems)}[role]
 
@@ -120,7 +126,9 @@ def test_smols_examples_are_right_and_come_from_its_training_stories(monkeypatch
     monkeypatch.setenv("MSARL_DATA", str(DATA))
     settings = msarl.preset("smol", model="toy", mode=mode, bf16=False)
     found = msarl.load_problems(settings)
-    assert 30 < len(found.worked) <= 40 and {each.question for each in found.worked} < {each.question for each in found.training}
+    allowed = {each.question for each in data.load("mawps_train")}
+    assert len(found.worked) == 40 and {each.question for each in found.worked} < allowed
+    assert len(found.training) == 414 and {each.question for each in found.training} < allowed
     for problem in found.worked:
         leaf = lessons.parse(problem, problem.transcript, MATHS)
         output = box.run(leaf.history[0]).output.strip()

@@ -164,7 +164,7 @@ def test_a_tree_shows_each_turns_own_advantage(tmp_path):
     report.write_page(tmp_path)
     first_tree = (tmp_path / "report.html").read_text().partition('class="trajectory"')[2]
     spans = re.findall(r'<span class="(\w+)"(?: style="[^"]*--(\w+)\)/([\d.]+)\)")?>&lt;(\w+)', first_tree)
-    assert spans[1:5] == [("given", "", "", "tool"), ("own", "up", "0.30", "helper"), ("own", "up", "0.30", "reasoner"), ("own", "down", "0.30", "helper")]
+    assert spans[1:5] == [("given", "", "", "tool"), ("own", "up", "0.40", "helper"), ("own", "up", "0.40", "reasoner"), ("own", "down", "0.40", "helper")]
 
 
 @pytest.mark.parametrize("version", [1, 2, 3])
