@@ -57,7 +57,8 @@ def replays(team: Team, questions: list[Problem], saved: list[Record]) -> bool:
         if now != output and not (was_cut and has_its_ends):
             return False
     judge(team.task, leaves)
-    return [leaf.correct for leaf in leaves] == [record["correct"] for record in saved]
+    scores = [record.get("score", record["correct"]) for record in saved]  # early formats have none
+    return [leaf.score for leaf in leaves] == scores
 
 
 # ---- Metrics ----

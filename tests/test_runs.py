@@ -583,3 +583,14 @@ def test_a_template_that_uses_a_token_with_no_embedding_is_refused(tmp_path, cap
     tokenizer.chat_template = "<|new|>{{ messages[-1].content }}"
     tokenizer.save_pretrained(tmp_path)
     assert "has no embedding" in refusal(capsys, "solve", "q", "--run", tmp_path)
+
+
+def test_a_change_in_partial_credit_moves_the_baseline_too(tmp_path):
+    def paying(credit):
+        return replace(MATHS, judge=lambda leaves: [credit] * len(leaves))
+
+    baselines = []
+    for steps, credit in enumerate([0.3, 0.3, 0.6], 1):
+        msarl.train(quick(steps=steps), tmp_path, task=paying(credit))
+        baselines.append(json.loads((tmp_path / "run.json").read_text())["baseline"])
+    assert baselines == [0, 0, 2]
