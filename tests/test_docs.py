@@ -16,6 +16,7 @@ from conftest import AGENTS, ROOT, metrics
 
 import msarl
 from generate import generate
+from msarl_kit import report
 from rollout import Sandbox, rollout
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -203,3 +204,12 @@ def test_a_pages_blocks_run_and_make_what_they_say(page, reader, scripted):
 @pytest.mark.parametrize("text", CHECKS)
 def test_every_check_has_a_block(text):
     assert any(text in block for page in PAGES for block in blocks_of(page))
+
+
+def test_the_tables_of_results_are_what_plot_prints_for_the_recorded_runs():
+    page = (ROOT / "docs/results.md").read_text("utf-8")
+    tables = re.findall(r"<!-- msarl plot (.*) -->\n\n((?:\|.*\n)+)", page)
+    assert len(tables) == page.count("<!--") > 0
+    for patterns, table in tables:
+        runs = [run for pattern in patterns.split() for run in sorted(ROOT.glob(pattern))]
+        assert table.strip() == report.compare(runs)
