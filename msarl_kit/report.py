@@ -298,6 +298,7 @@ def draw(run_folders: list[Path], path: Path) -> None:
     figure, arms = _figure(13, 3.8), _arms(run_folders)
     for panel, key in zip(figure.subplots(1, len(_CURVES)), _CURVES):
         panel.set(title=key.replace("_", " "), xlabel="RL step")
+        panel.update_datalim([(0, 0)])  # or a change of 1% would fill the panel
         for number, runs in enumerate(arms.values()):
             log = list(chain(*(run["log"] for run in runs)))
             _draw_band(panel, log, "eval", key, color=f"C{number}", marker="o")
