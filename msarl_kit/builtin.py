@@ -172,7 +172,8 @@ def _worked(program: str, output: object) -> str:
 
 def _mawps_varied() -> list[Problem]:
     """MAWPS retells some stories 40 times. Once learnt, they only give groups of equal rewards."""
-    kept, wordings = [], list[set[str]]()
+    kept = []
+    wordings: list[set[str]] = []
     for problem in load("mawps_train"):
         words = set(re.findall(r"\b[a-z]+\b", problem.question))  # with no names or numbers
         alike = [other for other in wordings if len(words & other) >= len(words | other) / 2]
@@ -215,8 +216,7 @@ def _mawps_examples() -> list[Problem]:
 
 def _right_programs(problem: Problem) -> dict[str, str]:
     """The wanted programs that give the ground truth: {"b - a": "12 - 5"}."""
-    numbers = re.findall(r"\d+(?:\.\d+)?", re.sub(r"(?<=\d),(?=\d{3})", "", problem.question))
-    values = dict(zip("abc", numbers))
+    values = dict(zip("abc", numbers_in(problem.question)))
     right = {}
     for kind in _WANTED:
         program = " ".join(values.get(word, word) for word in kind.split())
@@ -224,6 +224,12 @@ def _right_programs(problem: Problem) -> dict[str, str]:
             if abs(eval(program) - float(problem.answer)) < 1e-9:
                 right[kind] = program
     return right
+
+
+def numbers_in(text: str) -> list[str]:
+    """Of "$1,250.50 for 3" they are "1250.50" and "3"."""
+    without_commas = re.sub(r"(?<=\d),(?=\d{3})", "", text)
+    return re.findall(r"\d+(?:\.\d+)?", without_commas)
 
 
 TASKS = {"maths": MATHS, "places": PLACES}

@@ -52,12 +52,13 @@ def replays(team: Team, questions: list[Problem], saved: list[Record]) -> bool:
         leaves.append(leaf)
     for result, output in zip(team.task.run(calls, team.sandbox), outputs):
         now = result.output.strip()
-        start, was_cut, end = output.partition(CUT)
-        has_its_ends = now.startswith(start) and now.endswith(end.rpartition(CUT)[2])
-        if now != output and not (was_cut and has_its_ends):
+        pieces = output.split(CUT)
+        has_its_ends = now.startswith(pieces[0]) and now.endswith(pieces[-1])
+        if now != output and not (CUT in output and has_its_ends):
             return False
     judge(team.task, leaves)
-    scores = [record.get("score", record["correct"]) for record in saved]  # early formats have none
+    # Early formats saved a verdict, and no score.
+    scores = [record.get("score", record["correct"]) for record in saved]
     return [leaf.score for leaf in leaves] == scores
 
 

@@ -208,7 +208,7 @@ def _sentences(text: str) -> list[str]:
 
 def _numbers(text: str) -> set[str]:
     """Each number's whole part, so that 5.0, 5 and $5.00 are one."""
-    return set(re.findall(r"(\d+)(?:\.\d+)?", re.sub(r"(?<=\d),(?=\d{3})", "", text)))
+    return {number.partition(".")[0] for number in builtin.numbers_in(text)}
 
 
 def _words(text: str) -> set[str]:

@@ -4,7 +4,6 @@ python scripts/constant_rules.py mawps_test svamp_test
 """
 
 import math
-import re
 import sys
 from collections import Counter
 from pathlib import Path
@@ -12,11 +11,11 @@ from pathlib import Path
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
 import data
+from msarl_kit.builtin import numbers_in
 
 
 def guesses(question: str) -> dict[str, float]:
-    plain = re.sub(r"(?<=\d),(?=\d{3})", "", question)
-    numbers = [float(text) for text in re.findall(r"\d+(?:\.\d+)?", plain)] or [0.0]
+    numbers = [float(text) for text in numbers_in(question)] or [0.0]
     by_rule = {"add all the numbers": sum(numbers)}
     for which, pair in (("first", numbers[:2]), ("last", numbers[-2:])):
         larger, smaller = max(pair), min(pair)
