@@ -196,7 +196,7 @@ def _mawps_examples() -> list[Problem]:
     training = load("mawps_train")
     examples = []
     for problem in random.Random(0).sample(training, len(training)):
-        programs = _right_programs(problem)
+        programs = right_programs(problem)
         if len(programs) != 1:
             continue
         [(kind, program)] = programs.items()
@@ -214,7 +214,7 @@ def _mawps_examples() -> list[Problem]:
     return examples
 
 
-def _right_programs(problem: Problem) -> dict[str, str]:
+def right_programs(problem: Problem) -> dict[str, str]:
     """The wanted programs that give the ground truth: {"b - a": "12 - 5"}."""
     values = dict(zip("abc", numbers_in(problem.question)))
     right = {}

@@ -18,6 +18,9 @@ from typing import Any
 ROOT = Path(__file__).resolve().parents[1]
 sys.path.insert(0, str(ROOT))
 
+import small_numbers
+
+import data
 import msarl
 from msarl_kit import builtin
 
@@ -25,6 +28,8 @@ from msarl_kit import builtin
 EXPLORING = dict(
     warm_data="places_more_examples", warm_steps=36, helper_warm_steps=36, lr=3e-5, steps=24
 )
+# The same for MAWPS, from the examples of small_numbers.py.
+SKIPPING = dict(skips=True, warm_steps=24, steps=20)
 # An arm's name begins with its preset's. `records` is how many a look-up returns.
 ARMS: dict[str, dict[str, Any]] = {
     "smol": {},
@@ -33,6 +38,8 @@ ARMS: dict[str, dict[str, Any]] = {
     "smol-one": dict(mode="tool"),
     "smol-no-tool": dict(mode="cot"),
     "smol-360m": dict(model="HuggingFaceTB/SmolLM2-360M-Instruct"),
+    "smol-skip": SKIPPING,
+    "smol-skip-otc": SKIPPING | dict(otc="group"),
     "places": {},
     "places-otc": dict(otc="group"),
     "places-100": EXPLORING,
@@ -57,8 +64,11 @@ def run(arm: str, seed: int, split: str, out: Path) -> Path:
         changes["warm_data"] = builtin.places("examples", 20, skip_every=4, records=records)
         look_up = partial(builtin.look_up, count=records)
         task = replace(builtin.PLACES, tool=lambda calls: list(map(look_up, calls)))
-    eval_data = str(msarl.preset(name).eval_data).replace("test", split)
-    settings = msarl.preset(name, **changes, seed=seed, eval_data=eval_data, eval_every=0)
+    changes["eval_data"] = str(msarl.preset(name).eval_data).replace("test", split)
+    if changes.pop("skips", False):
+        changes["warm_data"] = small_numbers.examples()
+        changes["eval_data"] = small_numbers.by_size(data.load(changes["eval_data"]))
+    settings = msarl.preset(name, **changes, seed=seed, eval_every=0)
     folder = out / split / f"{arm}-{seed}"
     msarl.train(settings, folder, task=task)
     return folder
