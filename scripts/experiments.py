@@ -29,7 +29,7 @@ EXPLORING = dict(
     warm_data="places_more_examples", warm_steps=36, helper_warm_steps=36, lr=3e-5, steps=24
 )
 # The same for MAWPS, from the examples of small_numbers.py.
-SKIPPING = dict(skips=True, warm_steps=24, steps=20)
+SKIPPING = dict(skips=True, warm_steps=36, steps=16)
 # An arm's name begins with its preset's. `records` is how many a look-up returns.
 ARMS: dict[str, dict[str, Any]] = {
     "smol": {},
@@ -39,7 +39,7 @@ ARMS: dict[str, dict[str, Any]] = {
     "smol-no-tool": dict(mode="cot"),
     "smol-360m": dict(model="HuggingFaceTB/SmolLM2-360M-Instruct"),
     "smol-skip": SKIPPING,
-    "smol-skip-otc": SKIPPING | dict(otc="group"),
+    "smol-skip-otc": SKIPPING | dict(otc="group", otc_c=2.0),
     "places": {},
     "places-otc": dict(otc="group"),
     "places-100": EXPLORING,
@@ -67,6 +67,7 @@ def run(arm: str, seed: int, split: str, out: Path) -> Path:
     changes["eval_data"] = str(msarl.preset(name).eval_data).replace("test", split)
     if changes.pop("skips", False):
         changes["warm_data"] = small_numbers.examples()
+        changes["train_data"] = small_numbers.training()
         changes["eval_data"] = small_numbers.by_size(data.load(changes["eval_data"]))
     settings = msarl.preset(name, **changes, seed=seed, eval_every=0)
     folder = out / split / f"{arm}-{seed}"

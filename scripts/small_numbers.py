@@ -10,13 +10,13 @@ And both ways share the choice of operation, so neither is blamed for a wrong on
 import random
 from dataclasses import replace
 
-from data import Problem
+from data import Problem, load
 from msarl_kit import builtin
 from tool_task import MATHS
 
 EXAMPLES = 40
-SKIPPING = 9  # of the examples
-SHOWN_BOTH_WAYS = 5  # of those, so that SFT cannot memorise which questions skip the call
+SKIPPING = 14  # of the examples
+SHOWN_BOTH_WAYS = 6  # of those, so that SFT cannot memorise which questions skip the call
 
 
 def is_small(problem: Problem) -> bool:
@@ -27,6 +27,12 @@ def is_small(problem: Problem) -> bool:
 def by_size(problems: list[Problem]) -> list[Problem]:
     """With these levels, metrics.jsonl has `accuracy/small`, `tool_calls/small` and so on."""
     return [replace(each, level="small" if is_small(each) else "large") for each in problems]
+
+
+def training() -> list[Problem]:
+    """Skipping is punished on large problems. If they are most of a batch, it dies out on all."""
+    large = [each for each in builtin.SETS["mawps_varied"]() if not is_small(each)]
+    return large + list(filter(is_small, load("mawps_train")))
 
 
 def examples() -> list[Problem]:
