@@ -29,7 +29,7 @@ EXPLORING = dict(
     warm_data="places_more_examples", warm_steps=36, helper_warm_steps=36, lr=3e-5, steps=24
 )
 # The same for MAWPS: see small_numbers.py. SFT at smol's own rate wipes out mental arithmetic.
-SKIPPING = dict(skips=True, warm_lr=2.5e-5, warm_steps=40, helper_warm_steps=30, lr=2e-5, steps=16)
+SKIPPING = dict(skips=True, warm_lr=2.5e-5, warm_steps=40, helper_warm_steps=30, lr=2e-5)
 # An arm's name begins with its preset's. `records` is how many a look-up returns.
 ARMS: dict[str, dict[str, Any]] = {
     "smol": {},
