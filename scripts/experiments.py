@@ -51,7 +51,7 @@ ARMS: dict[str, dict[str, Any]] = {
     "places-more-sft": dict(steps=0, helper_warm_steps=36),
     "places-one": dict(mode="tool"),
     "places-long": dict(records=4, helper_warm_steps=36),
-    "places-long-one": dict(records=4, helper_warm_steps=36, mode="tool"),  # 60 SFT steps too
+    "places-long-one": dict(records=4, helper_warm_steps=36, mode="tool", lr=3e-5),  # 60 SFT steps
     "tiny": {},
     "tiny-otc": dict(otc="group"),
     "tiny-frozen-helper": dict(freeze_helper=True),

@@ -8,7 +8,8 @@ from conftest import ROOT
 
 SOURCES = [*ROOT.glob("*.py"), *ROOT.glob("msarl_kit/*.py")]
 # The benchmark is left out, because it switches the sampler's private mechanisms off.
-PROGRAMS = [*SOURCES, ROOT / "scripts/experiments.py", ROOT / "scripts/install.py", *ROOT.glob("examples/*.py")]
+SCRIPTS = [path for path in ROOT.glob("scripts/*.py") if path.name != "benchmark.py"]
+PROGRAMS = [*SOURCES, *SCRIPTS, *ROOT.glob("examples/*.py")]
 
 
 def imports_of(path):
