@@ -207,11 +207,16 @@ def _mawps_examples() -> list[Problem]:
             kind = "decimals" if output == answer else "rounding error"
         if wanted[kind]:
             wanted[kind] -= 1
-            conclusion = f"It is {answer}. So \\boxed{{{answer}}}."
-            transcript = _worked(f"print({program})", output) + conclusion
+            transcript = with_one_call(program, answer)
             solution = f"{program} = <<{program}={answer}>>{answer}"
             examples.append(replace(problem, transcript=transcript, solution=solution))
     return examples
+
+
+def with_one_call(program: str, answer: str) -> str:
+    """The transcript that prints one of `right_programs`, and then gives the answer."""
+    conclusion = f"It is {answer}. So \\boxed{{{answer}}}."
+    return _worked(f"print({program})", eval(program)) + conclusion
 
 
 def right_programs(problem: Problem) -> dict[str, str]:

@@ -12,7 +12,6 @@ from dataclasses import replace
 
 from data import Problem, load
 from msarl_kit import builtin
-from tool_task import MATHS
 
 EXAMPLES = 40
 SKIPPING = 14  # of the examples
@@ -56,6 +55,5 @@ def _without_call(problem: Problem) -> Problem:
 
 def _with_call(problem: Problem) -> Problem:
     [program] = builtin.right_programs(problem).values()
-    call, output = MATHS.call.wrap(f"print({program})"), MATHS.reply.wrap(str(eval(program)))
-    conclusion = f"It is {problem.answer}. So \\boxed{{{problem.answer}}}."
-    return replace(problem, transcript=f"We need {program}.\n{call}\n{output}\n{conclusion}")
+    transcript = builtin.with_one_call(program, problem.answer)
+    return replace(problem, transcript=f"We need {program}.\n{transcript}")
