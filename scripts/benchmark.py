@@ -2,7 +2,7 @@
 
 python scripts/benchmark.py sampling update step    # step needs `pip install trl`
 python scripts/benchmark.py mechanisms --model M    # what each speed mechanism buys
-python scripts/benchmark.py paper                   # steps of the paper's size, for a GPU
+python scripts/benchmark.py paper [--lora]          # steps of the paper's size, for a GPU
 """
 
 import argparse
@@ -236,13 +236,15 @@ def paper(args: Any) -> None:
     heads = dict(num_attention_heads=12, num_key_value_heads=2, max_position_embeddings=4096)
     config = transformers.LlamaConfig(**shape, **heads, tie_word_embeddings=True)
     with tempfile.TemporaryDirectory() as args.model:
-        transformers.LlamaForCausalLM(config).bfloat16().save_pretrained(args.model)
+        with DEVICE:
+            transformers.LlamaForCausalLM(config).bfloat16().save_pretrained(args.model)
         tokenizer = transformers.AutoTokenizer.from_pretrained(models.TOY)
         tokenizer.add_tokens([f"word{i}" for i in range(151_000)])
         tokenizer.save_pretrained(args.model)
-        settings, team, batch = set_up(args, 16, turn_tokens=2048)
+        small_card = dict(lora=16, cache_tokens=2**18) if args.lora else {}
+        settings, team, batch = set_up(args, 16, turn_tokens=2048, recompute=True, **small_card)
     optimisers = [msarl.adam(agent, 1e-6) for agent in team.agents.values()]
-    for _ in range(3):
+    for _ in range(2):  # only the second step holds Adam's state throughout
         team.seconds.clear()
         leaves = scripted_rollout(team, batch, settings, longest=2000)
         msarl.score(leaves, settings, reward=lambda leaf: arbitrary_reward(leaf.turns))
@@ -260,6 +262,7 @@ def main() -> None:
     parser.add_argument("--model", default=msarl.preset("smol").model)
     parser.add_argument("--data", default="gsm8k_test", help="where the prompts come from")
     parser.add_argument("--tokens", type=int, default=192, help="the longest turn")
+    parser.add_argument("--lora", action="store_true", help="paper, as set for a 24 GB card")
     parser.add_argument("--no-bf16", dest="bf16", action="store_false", default=BF16)
     args = parser.parse_args()
     if "paper" in args.modes and not ON_GPU:
